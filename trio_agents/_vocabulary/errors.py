@@ -1,0 +1,218 @@
+"""The error tree.
+
+TrioAgentsError
+    ModelError
+        AuthenticationError
+        RateLimitError
+        ContextLengthError
+        ModelTimeoutError
+        ModelConnectionError
+            IncompleteResponseError
+    AnswerError
+        IncompleteAnswerError
+        OutputError
+    GuardrailError
+        InputRejectedError
+        OutputRejectedError
+    ToolError
+        VisibleToolError
+        ToolArgumentsError
+            UnknownToolError
+        ToolTimeoutError
+    LimitError
+        RoundLimitError
+        SlowConsumerError
+    CompensationError
+    CallStoppedError
+    StoreError
+        CommitUnknownError
+        FormatError
+    UsageError
+        DefinitionError
+        ReentrantCallError
+        UnsupportedFeatureError
+            BlockingComponentError
+            MissingExtraError
+"""
+
+import copyreg
+from collections.abc import Sequence
+from typing import Any
+
+from .requests import FinishReason
+from .results import UnsettledEffect
+
+
+class TrioAgentsError(Exception):
+    """The root of every error that this library defines."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Subclasses take other arguments than `args`, so a copy must not call `__init__`.
+        return copyreg.__newobj__, (type(self), *self.args), self.__dict__  # type: ignore[attr-defined]
+
+
+class ModelError(TrioAgentsError):
+    """A provider failed, or its reply was not the protocol.
+
+    `message` is the provider's own, and `status` the HTTP status: 200 for an error in
+    mid-stream, `None` if there was no reply. `retry_after` is in seconds.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        status: int | None = None,
+        code: str | None = None,
+        retryable: bool = False,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.message = message
+        self.status = status
+        self.code = code
+        self.retryable = retryable
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return self.message if self.status in (None, 200) else f"HTTP {self.status}: {self.message}"
+
+
+class AuthenticationError(ModelError):
+    """The key is missing, wrong or not allowed to do this."""
+
+
+class RateLimitError(ModelError):
+    """The provider throttled the request."""
+
+
+class ContextLengthError(ModelError):
+    """The request is too long for the model."""
+
+
+class ModelTimeoutError(ModelError):
+    """The provider did not connect, or fell silent, for longer than the timeout."""
+
+
+class ModelConnectionError(ModelError):
+    """The provider could not be reached, or the connection broke."""
+
+
+class IncompleteResponseError(ModelConnectionError):
+    """The reply ended with neither a finish reason nor its end marker."""
+
+
+class AnswerError(TrioAgentsError):
+    """The model answered with `text`, which cannot be used."""
+
+    def __init__(self, message: str, text: str) -> None:
+        super().__init__(message)
+        self.text = text
+
+
+class IncompleteAnswerError(AnswerError):
+    """The token limit, a filter or a refusal ended the answer."""
+
+    def __init__(self, text: str, finish_reason: FinishReason) -> None:
+        super().__init__(
+            f"the answer was cut off ({finish_reason}); its text is in .text, "
+            "and accept_incomplete=True returns it",
+            text,
+        )
+        self.finish_reason = finish_reason
+
+
+class OutputError(AnswerError):
+    """The answer did not fit the output type, even after the model was told why."""
+
+
+class GuardrailError(TrioAgentsError):
+    """A guardrail or moderation refused some text."""
+
+
+class InputRejectedError(GuardrailError):
+    """The user's message was refused. It was not stored, and no tool ran."""
+
+
+class OutputRejectedError(GuardrailError):
+    """The model's answer was refused. It reached neither the reader nor history."""
+
+
+class ToolError(TrioAgentsError):
+    """A tool call went wrong."""
+
+
+class VisibleToolError(ToolError):
+    """Raise it in a tool to say "I did nothing", and to tell the model why."""
+
+
+class ToolArgumentsError(ToolError):
+    """The model's arguments do not fit the tool."""
+
+
+class UnknownToolError(ToolArgumentsError):
+    """The model called a tool that it was not given."""
+
+
+class ToolTimeoutError(ToolError):
+    """A tool or a compensator ran out of time."""
+
+
+class LimitError(TrioAgentsError):
+    """The call passed one of its `Limits`."""
+
+
+class RoundLimitError(LimitError):
+    """The model had not answered after `Limits.rounds` rounds."""
+
+
+class SlowConsumerError(LimitError):
+    """The reader left the stream's buffer full for too long."""
+
+
+class CompensationError(TrioAgentsError):
+    """The call was stopped, but `effects` stand or are in doubt. The cause is what stopped it."""
+
+    def __init__(self, effects: Sequence[UnsettledEffect]) -> None:
+        super().__init__("not everything was undone: " + "; ".join(map(str, effects)))
+        self.effects = tuple(effects)
+
+
+class CallStoppedError(TrioAgentsError):
+    """A result was asked of a call that was stopped, by `.cancel()` or with its outer call."""
+
+
+class StoreError(TrioAgentsError):
+    """A store could not be read or written."""
+
+
+class CommitUnknownError(StoreError):
+    """The commit may or may not have been stored, so nothing was undone."""
+
+
+class FormatError(StoreError):
+    """Stored data is damaged, foreign or from a newer release."""
+
+
+class UsageError(TrioAgentsError):
+    """The program uses the library wrongly."""
+
+
+class DefinitionError(UsageError, TypeError, ValueError):
+    """A tool, an agent, a model or a service cannot work as it is declared."""
+
+
+class ReentrantCallError(UsageError, RuntimeError):
+    """A call would wait for ever on the call, or the Trio thread, that made it."""
+
+
+class UnsupportedFeatureError(UsageError):
+    """A component cannot do what was asked."""
+
+
+class BlockingComponentError(UnsupportedFeatureError):
+    """A plain `def` was given where it would block the loop."""
+
+
+class MissingExtraError(UnsupportedFeatureError, ImportError):
+    """An optional dependency is not installed."""

@@ -1,0 +1,49 @@
+"""JSON in and out, at msgspec's speed, for text that may hold half a surrogate pair."""
+
+import json
+from typing import Any, NoReturn
+
+import msgspec
+
+
+def _to_builtin(value: object) -> object:
+    if dump := getattr(value, "model_dump", None):
+        return dump(mode="json")
+    if hasattr(value, "keys"):
+        return dict(value)  # type: ignore[call-overload]
+    return str(value)
+
+
+_encode = msgspec.json.Encoder(enc_hook=_to_builtin).encode
+_decode = msgspec.json.Decoder().decode
+
+
+def mend_surrogates(text: str) -> str:
+    """Join surrogate pairs, and replace each half that stands alone with U+FFFD."""
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+
+
+def dumps(value: object) -> bytes:
+    """Encode as UTF-8 JSON. An object of an unknown class becomes its `str`."""
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        plain = msgspec.to_builtins(value, enc_hook=_to_builtin)
+        return mend_surrogates(json.dumps(plain, ensure_ascii=False)).encode()
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+def loads(data: bytes | str) -> Any:
+    """Decode JSON, or raise `ValueError`."""
+    try:
+        try:
+            return _decode(data)
+        except (msgspec.DecodeError, UnicodeError):
+            # msgspec refuses an escape such as "\ud83d", which models do send.
+            text = data.decode("utf-8-sig", "replace") if isinstance(data, bytes) else data
+            return json.loads(text, parse_constant=_refuse_constant)
+    except RecursionError:
+        raise ValueError("the JSON is nested too deeply") from None
