@@ -1,0 +1,1 @@
+"""HTTP for every remote service: the transport, server-sent events and retries."""

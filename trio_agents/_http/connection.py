@@ -1,0 +1,126 @@
+"""One TCP connection, with or without TLS, that pays per network read."""
+
+import math
+import socket
+import ssl
+from collections.abc import Awaitable, Callable
+
+import trio
+
+_READ_SIZE = 256 * 1024
+_RECORD_SIZE = 16 * 1024
+
+
+class Connection:
+    """Raises `TimeoutError` when one wait outlasts `patience`, and other `OSError`s as they come.
+
+    It belongs to no Trio run, and closes without a checkpoint.
+    """
+
+    __slots__ = ("_socket", "idle_since")
+
+    def __init__(self, raw: socket.socket) -> None:
+        self._socket = raw
+        self.idle_since = 0.0
+
+    async def _wait(
+        self, ready: Callable[[socket.socket], Awaitable[None]], patience: float
+    ) -> None:
+        with trio.CancelScope(deadline=trio.current_time() + patience):
+            return await ready(self._socket)
+        raise TimeoutError("timed out")
+
+    async def send(self, data: bytes, patience: float) -> None:
+        await trio.lowlevel.checkpoint_if_cancelled()
+        rest = memoryview(data)
+        while rest:
+            try:
+                rest = rest[self._socket.send(rest) :]
+            except BlockingIOError:
+                await self._wait(trio.lowlevel.wait_writable, patience)
+
+    async def receive(self, patience: float) -> bytes:
+        """All that has arrived, or `b""` at the end."""
+        while True:
+            # Waiting first is the checkpoint, and saves a live stream one failed read per token.
+            await self._wait(trio.lowlevel.wait_readable, patience)
+            try:
+                return self._socket.recv(_READ_SIZE)
+            except BlockingIOError:
+                continue
+
+    def is_quiet(self) -> bool:
+        """Whether an idle connection is still open, with nothing unasked-for on it."""
+        try:
+            self._socket.recv(1)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def close(self) -> None:
+        self._socket.close()
+
+
+class TLSConnection(Connection):
+    """Decrypts every record of a read at once, where `trio.SSLStream` gives one for each call."""
+
+    __slots__ = ("_incoming", "_outgoing", "_tls")
+
+    def __init__(self, raw: socket.socket, context: ssl.SSLContext, hostname: str) -> None:
+        super().__init__(raw)
+        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=hostname)
+
+    async def handshake(self) -> None:
+        while True:
+            try:
+                # The last flight stays in the buffer, and leaves with the request.
+                return self._tls.do_handshake()
+            except ssl.SSLWantReadError:
+                await super().send(self._outgoing.read(), math.inf)
+                if data := await super().receive(math.inf):
+                    self._incoming.write(data)
+                else:
+                    self._incoming.write_eof()
+
+    async def send(self, data: bytes, patience: float) -> None:
+        self._tls.write(data)
+        await super().send(self._outgoing.read(), patience)
+
+    async def receive(self, patience: float) -> bytes:
+        incoming, read = self._incoming, self._tls.read
+        records: list[bytes] = []
+        while not records and not incoming.eof:
+            if not incoming.pending:
+                if not (data := await Connection.receive(self, patience)):
+                    break
+                incoming.write(data)
+            try:
+                while incoming.pending:
+                    if not (record := read(_RECORD_SIZE)):  # The peer said goodbye.
+                        incoming.read()
+                        incoming.write_eof()
+                        break
+                    records.append(record)
+            except ssl.SSLWantReadError:
+                pass
+        return b"".join(records)
+
+    def is_quiet(self) -> bool:
+        return not self._incoming.eof and super().is_quiet()
+
+
+async def connect(host: str, port: int, tls: ssl.SSLContext | None, hostname: str) -> Connection:
+    """Connect, and leave nothing open if that fails or is cancelled."""
+    stream = await trio.open_tcp_stream(host, port)
+    raw = socket.socket(fileno=stream.socket.detach())
+    try:
+        raw.setblocking(False)
+        if tls is None:
+            return Connection(raw)
+        connection = TLSConnection(raw, tls, hostname)
+        await connection.handshake()
+    except BaseException:
+        raw.close()
+        raise
+    return connection

@@ -1,0 +1,184 @@
+"""One HTTP/1.1 request and its response, on one connection."""
+
+import math
+import re
+from collections.abc import Callable
+from typing import Any, Self
+
+import httptools
+import httpx
+
+from .connection import Connection
+
+MAX_HEAD_BYTES = 100 * 1024
+# Under this key a response's extensions hold its `Exchange`, to be read with no generator between.
+EXCHANGE = "trio_agents.exchange"
+
+_TOKEN = rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]++"
+_VALID_HEAD = re.compile(rb"%s [!-~]++ HTTP/1\.1\r\n(?:%s: [^\0\r\n]*+\r\n)*+" % (_TOKEN, _TOKEN))
+
+
+def patience(request: httpx.Request, kind: str) -> float:
+    """One of the request's httpx timeouts, in seconds."""
+    seconds: float | None = request.extensions.get("timeout", {}).get(kind)
+    return math.inf if seconds is None else seconds
+
+
+def encode_head(request: httpx.Request) -> bytes:
+    headers = request.headers.raw
+    start = b"%s %s HTTP/1.1\r\n" % (request.method.encode(), request.url.raw_path)
+    head = start + b"".join([b"%s: %s\r\n" % header for header in headers])
+    if head.count(b"\n") != len(headers) + 1 or not _VALID_HEAD.fullmatch(head):
+        # The value may be a key, so it is not shown.
+        raise httpx.LocalProtocolError("a header has a line break or another illegal character")
+    return head + b"\r\n"
+
+
+class _ResponseParts:
+    """What httptools has parsed. The method names are its callbacks."""
+
+    def __init__(self, bodiless: bool) -> None:
+        self.headers: list[tuple[bytes, bytes]] = []
+        self.body: list[bytes] = []
+        self.on_body = self.body.append
+        self.status = 0
+        self.complete = self.reusable = False
+        self._bodiless = bodiless
+        self.parser: Any = httptools.HttpResponseParser(self)
+
+    def on_message_begin(self) -> None:
+        if self.complete:
+            raise ValueError("a second response")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self.status:  # Otherwise it is a trailer.
+            self.headers.append((name, value))
+
+    def on_headers_complete(self) -> None:
+        if (status := self.parser.get_status_code()) < 200:
+            self.headers.clear()
+        else:
+            self.status = status
+            self.complete = self._bodiless
+
+    def on_message_complete(self) -> None:
+        if self.status:
+            self.complete = True
+            self.reusable = self.parser.should_keep_alive()
+
+    def ends_with_connection(self) -> bool:
+        names = {name.lower() for name, _ in self.headers}
+        return bool(self.status) and not names & {b"content-length", b"transfer-encoding"}
+
+
+class Exchange(httpx.AsyncByteStream):
+    """Owns the connection until it is closed, and then hands it to `release` if it is reusable."""
+
+    def __init__(
+        self, request: httpx.Request, connection: Connection, release: Callable[[Connection], None]
+    ) -> None:
+        self._request = request
+        self._connection: Connection | None = connection
+        self._release = release
+        self._parts = _ResponseParts(bodiless=request.method == "HEAD")
+        self._patience = patience(request, "read")
+        self._bytes_without_body = 0
+        self._sent = False
+        self.answered = False
+
+    async def start(self, head: bytes) -> httpx.Response:
+        """Send the request, and wait for the response's head."""
+        try:
+            await self._send(head)
+            while not self._parts.status:
+                await self._receive()
+        except BaseException:
+            self.close()
+            raise
+        extensions = {EXCHANGE: self, "http_version": b"HTTP/1.1"}
+        return httpx.Response(
+            self._parts.status, headers=self._parts.headers, stream=self, extensions=extensions
+        )
+
+    async def _send(self, head: bytes) -> None:
+        assert self._connection is not None
+        request, send = self._request, self._connection.send
+        seconds = patience(request, "write")
+        try:
+            if isinstance(request.stream, httpx.ByteStream):
+                await send(head + b"".join(request.stream), seconds)
+            else:
+                assert isinstance(request.stream, httpx.AsyncByteStream)
+                chunked = "transfer-encoding" in request.headers
+                await send(head, seconds)
+                async for data in request.stream:
+                    if data:
+                        await send(
+                            b"%x\r\n%s\r\n" % (len(data), data) if chunked else data, seconds
+                        )
+                await send(b"0\r\n\r\n" if chunked else b"", seconds)
+        except TimeoutError as error:
+            raise httpx.WriteTimeout("the server stopped reading the request") from error
+        except OSError:
+            # A server may answer 413 and hang up before it has read everything. Reading tells.
+            return
+        self._sent = True
+
+    async def _receive(self) -> None:
+        if self._connection is None:
+            raise httpx.StreamClosed
+        try:
+            data = await self._connection.receive(self._patience)
+        except TimeoutError as error:
+            raise httpx.ReadTimeout(f"nothing arrived for {self._patience:g} s") from error
+        except OSError as error:
+            raise httpx.ReadError(str(error)) from error
+        parts = self._parts
+        if not data:
+            if not parts.ends_with_connection():
+                raise httpx.RemoteProtocolError("the server hung up before the response's end")
+            parts.complete = True
+            return
+        self.answered = True
+        try:
+            parts.parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            parts.reusable = False
+            if not parts.complete:
+                raise httpx.RemoteProtocolError(f"the response is not HTTP: {error}") from error
+        self._bytes_without_body = 0 if parts.body else self._bytes_without_body + len(data)
+        if self._bytes_without_body > MAX_HEAD_BYTES:
+            raise httpx.RemoteProtocolError(f"the response's headers pass {MAX_HEAD_BYTES} bytes")
+
+    async def read(self) -> bytes:
+        """All of the body that has arrived, or `b""` at its end. Waits only if there is none."""
+        body = self._parts.body
+        while not body and not self._parts.complete:
+            await self._receive()
+        data = b"".join(body)
+        body.clear()
+        return data
+
+    @property
+    def exhausted(self) -> bool:
+        return self._parts.complete and not self._parts.body
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> bytes:
+        if data := await self.read():
+            return data
+        raise StopAsyncIteration
+
+    def close(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            self._parts.parser = None  # Ends a reference cycle.
+            if self._parts.reusable and self._sent:
+                self._release(connection)
+            else:
+                connection.close()
+
+    async def aclose(self) -> None:
+        self.close()

@@ -1,0 +1,76 @@
+"""Reads and closes a response's body, whichever transport it came by."""
+
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from typing import cast
+
+import httpx
+import trio
+
+from .._vocabulary.errors import ModelError
+from .exchange import EXCHANGE, Exchange
+from .failures import error_from_transport
+
+MAX_BODY_BYTES = 64 * 1024 * 1024
+_CLOSE_SECONDS = 1.0
+_MAX_BUFFERED_PIECES = 65536
+
+
+class Reply:
+    """A response whose body has not been read. It must be closed."""
+
+    __slots__ = ("_exchange", "_pieces", "response")
+
+    def __init__(self, response: httpx.Response) -> None:
+        self.response = response
+        self._exchange: Exchange | None = response.extensions.get(EXCHANGE)
+        self._pieces: AsyncGenerator[bytes] | None = None
+        if self._exchange is None or response.is_closed or "content-encoding" in response.headers:
+            self._exchange = None
+            self._pieces = cast("AsyncGenerator[bytes]", response.aiter_bytes())
+
+    async def read(self) -> bytes:
+        """The next bytes, or `b""` at the end."""
+        try:
+            if self._exchange is not None:
+                return await self._exchange.read()
+            assert self._pieces is not None
+            await trio.lowlevel.checkpoint()
+            return await anext(self._pieces, b"")
+        except httpx.RequestError as error:
+            response = self.response
+            host = response.request.url.host
+            raise error_from_transport(error, host, response.status_code) from error
+
+    async def read_all(self, limit: int = MAX_BODY_BYTES) -> bytes:
+        pieces, size = [], 0
+        while data := await self.read():
+            pieces.append(data)
+            if (size := size + len(data)) > limit:
+                raise ModelError(
+                    f"the reply passes {limit} bytes", status=self.response.status_code
+                )
+        return b"".join(pieces)
+
+    async def drain(self) -> None:
+        """Wait a moment for the body's formal end, so that the connection can be used again."""
+        if self._exchange is None or not self._exchange.exhausted:
+            with trio.move_on_after(_CLOSE_SECONDS), suppress(ModelError):
+                await self.read_all(65536)
+
+    async def aclose(self) -> None:
+        """Never raises `Cancelled`."""
+        if self._exchange is not None:
+            self._exchange.close()
+            return
+        assert self._pieces is not None
+        with trio.move_on_after(_CLOSE_SECONDS, shield=True):
+            # Closing httpx's outer generator would leave its inner ones suspended. A
+            # cancellation raised by the innermost unwinds them all.
+            with trio.CancelScope() as scope, suppress(httpx.HTTPError, httpx.StreamError):
+                scope.cancel()
+                for _ in range(_MAX_BUFFERED_PIECES):
+                    if await anext(self._pieces, None) is None:
+                        break
+            await self._pieces.aclose()
+            await self.response.aclose()

@@ -1,0 +1,65 @@
+"""Structured output from models with no JSON Schema mode. The answer always arrives as text."""
+
+from collections.abc import Iterable
+from typing import Literal, TypeAlias
+
+from attrs import evolve
+
+from .._vocabulary.deltas import Delta, ToolCallDelta
+from .._vocabulary.json import dumps
+from .._vocabulary.messages import SystemMessage
+from .._vocabulary.requests import ChatRequest, ToolSpec
+
+OutputMode: TypeAlias = Literal["native", "tool", "prompt"]
+
+ANSWER_TOOL = "final_answer"
+
+
+def without_output_schema(request: ChatRequest, mode: OutputMode) -> ChatRequest:
+    """Ask for `request.output` through a tool or the prompt, unless the mode is native."""
+    if request.output is None or mode == "native":
+        return request
+    schema = request.output.schema
+    if mode == "tool":
+        instruction = f"Give your final answer by calling {ANSWER_TOOL}, and write no other text."
+        tools = [*request.tools, ToolSpec(ANSWER_TOOL, "Give the final answer.", schema)]
+        settings = request.settings
+        # Vendors refuse a forced tool beside reasoning.
+        if settings.tool_choice in (None, "auto") and settings.reasoning in (None, "none", 0):
+            settings = evolve(settings, tool_choice="required")
+        request = evolve(request, tools=tools, settings=settings)
+    else:
+        instruction = (
+            "Give your final answer as one JSON object, with no other text. "
+            f"It must fit this JSON Schema: {dumps(schema).decode()}"
+        )
+    messages = list(request.messages)
+    if messages and isinstance(messages[0], SystemMessage):
+        instruction = f"{messages[0].text}\n\n{instruction}"
+        del messages[0]
+    return evolve(request, messages=[SystemMessage(instruction), *messages], output=None)
+
+
+class AnswerToolAsText:
+    """Turns the first call of the answer tool into text, and drops any other text."""
+
+    def __init__(self) -> None:
+        self._answers: list[int] = []
+        self._prose: list[str] = []
+
+    def __call__(self, deltas: Iterable[Delta], *, last: bool) -> list[Delta]:
+        kept: list[Delta] = []
+        for delta in deltas:
+            if isinstance(delta, str):
+                self._prose.append(delta)
+                continue
+            if isinstance(delta, ToolCallDelta):
+                if delta.name == ANSWER_TOOL and delta.index not in self._answers:
+                    self._answers.append(delta.index)
+                if delta.index in self._answers:
+                    if delta.arguments and delta.index == self._answers[0]:
+                        kept.append(delta.arguments)
+                    continue
+            kept.append(delta)
+        # A model that ignored the tool may still have written the answer.
+        return [*self._prose, *kept] if last and not self._answers else kept
