@@ -1,0 +1,1 @@
+"""What users call: `Agent`, its streams and its services."""

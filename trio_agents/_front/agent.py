@@ -1,0 +1,221 @@
+"""`Agent`: a model, its tools and its parts, and the ways to call them."""
+
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+import trio
+
+from .._models.protocol import Model, full_model
+from .._offload import require_async
+from .._runtime.call import Call
+from .._runtime.channel import EventChannel
+from .._runtime.limits import DEFAULT_LIMITS, Limits
+from .._runtime.loop import converse
+from .._runtime.plan import Augmenter, ErrorHandler, Plan, Question, System, Window
+from .._tools.approval import Approver
+from .._tools.tool import AnyTool, ToolOptions
+from .._tools.toolbox import Tools, ToolSupply
+from .._typing.output import output_type
+from .._vocabulary.errors import UsageError
+from .._vocabulary.listening import Listener, hooks_of
+from .._vocabulary.messages import Message, Prompt, UserMessage
+from .._vocabulary.requests import NO_SETTINGS, ModelSettings
+from .._vocabulary.results import Result
+from ..guardrails import InputGuardrail, Moderator, OutputGuardrail
+from ..stores._memory import MemoryStore
+from ..stores._protocol import Store
+from .blocking import run_blocking
+from .streams import EventStream, TextStream
+
+T = TypeVar("T")
+
+
+class CallOptions(TypedDict, total=False):
+    """The options of one call. Where the agent has one of the same name, this one wins.
+
+    Attributes:
+        conversation: The id under which the store keeps this turn, after the earlier ones.
+        history: Earlier messages, for callers who keep their own.
+        dependencies: Anything that tools and hooks need. It is never stored or sent.
+        call_id: The call's id, from which its idempotency keys come.
+    """
+
+    conversation: str | None
+    history: Iterable[Message] | None
+    dependencies: Any
+    call_id: str | None
+    system: System
+    settings: ModelSettings | None
+    limits: Limits | None
+    accept_incomplete: bool
+
+
+_CALL_OPTIONS = CallOptions.__optional_keys__
+
+
+class Agent:
+    """Holds no state of any call, so one agent serves any number of them at once.
+
+    If a call returns, it happened. If it raises, `trio.Cancelled` included, each compensable
+    effect was undone, or the error names it.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        *,
+        name: str | None = None,
+        system: System = None,
+        tools: Tools = (),
+        store: Store | None = None,
+        window: Window | None = None,
+        retrieval: Augmenter | None = None,
+        input_guardrails: Sequence[InputGuardrail] = (),
+        output_guardrails: Sequence[OutputGuardrail] = (),
+        moderation: Moderator | None = None,
+        approver: Approver | None = None,
+        listeners: Iterable[Listener] = (),
+        settings: ModelSettings | None = None,
+        limits: Limits | None = None,
+        eager_tools: bool = False,
+        accept_incomplete: bool = False,
+        on_tool_error: ErrorHandler | None = None,
+        on_argument_error: ErrorHandler | None = None,
+        thread_limiter: trio.CapacityLimiter | None = None,
+    ) -> None:
+        self.model = model
+        self.name = name
+        self.store: Store = MemoryStore() if store is None else store
+        self.limits = limits or DEFAULT_LIMITS
+        require_async("store", self.store, "read", "add")
+        for guardrail in (*input_guardrails, *output_guardrails):
+            require_async("guardrail", guardrail)
+        for role, part, methods in (
+            ("window", window, ["shape"]),
+            ("retrieval", retrieval, ["augment"]),
+            ("moderator", moderation, ["moderate"]),
+            ("approver", approver, []),
+        ):
+            if part is not None:
+                require_async(role, part, *methods)
+        self._system = system
+        self._settings = settings or NO_SETTINGS
+        self._accept_incomplete = accept_incomplete
+        self._thread_limiter = thread_limiter
+        self._hooks = hooks_of(listeners)
+        self._plan = Plan(
+            model=full_model(model),
+            tools=ToolSupply(tools, has_approver=approver is not None),
+            store=self.store,
+            window=window,
+            retrieval=retrieval,
+            input_guardrails=tuple(input_guardrails),
+            output_guardrails=tuple(output_guardrails),
+            moderation=moderation,
+            approver=approver,
+            on_tool_error=on_tool_error,
+            on_argument_error=on_argument_error,
+            eager_tools=eager_tools,
+        )
+
+    def _question(self, prompt: Prompt, output: Any, options: CallOptions) -> Question:
+        if unknown := options.keys() - _CALL_OPTIONS:
+            raise TypeError(f"unknown option {min(unknown)!r}; there are {sorted(_CALL_OPTIONS)}")
+        conversation, history = options.get("conversation"), options.get("history")
+        if conversation is not None and not (isinstance(conversation, str) and conversation):
+            # An empty id from a missing header would put strangers in one conversation.
+            raise UsageError(f"conversation must be a string that is not empty: {conversation!r}")
+        if conversation is not None and history is not None:
+            raise UsageError("pass conversation or history, not both")
+        history = tuple(history or ())
+        if not all(isinstance(message, Message) for message in history):
+            raise TypeError("history must hold messages, such as those of Result.messages")
+        return Question(
+            prompt if isinstance(prompt, UserMessage) else UserMessage(prompt),
+            options.get("system", self._system),
+            history,
+            None if output is str else output_type(output),
+            self._settings | options.get("settings"),
+            options.get("accept_incomplete", self._accept_incomplete),
+        )
+
+    def _call(
+        self, question: Question, options: CallOptions, reads: Literal["text", "events", None]
+    ) -> Call[Any]:
+        limits = options.get("limits") or self.limits
+        return Call(
+            partial(converse, self._plan, question),
+            limits,
+            self._hooks,
+            channel=reads and EventChannel(limits, text_only=reads == "text"),
+            id=options.get("call_id"),
+            conversation=options.get("conversation"),
+            dependencies=options.get("dependencies"),
+            name=self.name,
+            thread_limiter=self._thread_limiter,
+        )
+
+    @overload
+    async def run(self, prompt: Prompt, **options: Unpack[CallOptions]) -> Result[str]: ...
+    @overload
+    async def run(
+        self, prompt: Prompt, *, output: type[T], **options: Unpack[CallOptions]
+    ) -> Result[T]: ...
+    @overload
+    async def run(
+        self, prompt: Prompt, *, output: object, **options: Unpack[CallOptions]
+    ) -> Result[Any]: ...
+    @trio.lowlevel.enable_ki_protection
+    async def run(
+        self, prompt: Prompt, *, output: object = str, **options: Unpack[CallOptions]
+    ) -> Result[Any]:
+        """Get one answer, as text or as the type `output`. Cancelling stops and undoes the call."""
+        return await self._call(self._question(prompt, output, options), options, None).run()
+
+    @overload
+    def run_sync(self, prompt: Prompt, **options: Unpack[CallOptions]) -> Result[str]: ...
+    @overload
+    def run_sync(
+        self, prompt: Prompt, *, output: type[T], **options: Unpack[CallOptions]
+    ) -> Result[T]: ...
+    @overload
+    def run_sync(
+        self, prompt: Prompt, *, output: object, **options: Unpack[CallOptions]
+    ) -> Result[Any]: ...
+    def run_sync(
+        self, prompt: Prompt, *, output: object = str, **options: Unpack[CallOptions]
+    ) -> Result[Any]:
+        """`run`, for code outside Trio. Ctrl-C cancels the call, and waits for the undo."""
+        return run_blocking(partial(self.run, prompt, output=output, **options))
+
+    @overload
+    def stream(self, prompt: Prompt, **options: Unpack[CallOptions]) -> EventStream[str]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, *, output: type[T], **options: Unpack[CallOptions]
+    ) -> EventStream[T]: ...
+    @overload
+    def stream(
+        self, prompt: Prompt, *, output: object, **options: Unpack[CallOptions]
+    ) -> EventStream[Any]: ...
+    def stream(
+        self, prompt: Prompt, *, output: object = str, **options: Unpack[CallOptions]
+    ) -> EventStream[Any]:
+        """The call as events, for `async with`. Leaving before `FinalResponse` undoes it."""
+        question = self._question(prompt, output, options)
+        return EventStream(partial(self._call, question, options, "events"))
+
+    def stream_text(self, prompt: Prompt, **options: Unpack[CallOptions]) -> TextStream:
+        """The text of every round, for `async with`. Leaving before its end undoes the call."""
+        return TextStream(
+            partial(self._call, self._question(prompt, str, options), options, "text")
+        )
+
+    def as_tool(
+        self, name: str | None = None, *, output: object = str, **options: Unpack[ToolOptions]
+    ) -> AnyTool:
+        """This agent as another's tool. Its effects commit, or are undone, with the outer call."""
+        from .sub_agents import agent_tool
+
+        return agent_tool(self, name or self.name, output, options)

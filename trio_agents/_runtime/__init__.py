@@ -1,0 +1,1 @@
+"""One call: its rounds, its tools, its undo log and its events."""

@@ -1,0 +1,170 @@
+"""Carries a call's events to its reader: in batches, but bounded by single events."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+import trio
+
+from .._vocabulary import events
+from .._vocabulary.errors import SlowConsumerError
+from .._vocabulary.json import dumps
+from .._vocabulary.messages import InputPart
+from .limits import Limits
+
+# A reader passes through the scheduler once for each batch, where deadlines are noticed.
+_MAX_BATCH = 256
+
+
+def _size_of_parts(parts: Sequence[InputPart]) -> int:
+    return sum([len(part if isinstance(part, str) else part.data or b"") for part in parts])
+
+
+def size_of(item: object) -> int:
+    """Roughly the bytes that an event keeps alive, apart from what the call holds anyway."""
+    match item:
+        case str() | bytes():
+            return len(item)
+        case events.PartialToolCall():
+            return len(item.arguments)
+        case events.PartialThinking() | events.PartialResponse():
+            return len(item.text)
+        case events.AfterToolExecution():
+            return _size_of_parts(item.execution.message.parts)
+        case events.RawEvent(_, data) | events.ToolProgress(_, data):
+            with suppress(TypeError, ValueError, RecursionError):
+                return len(data) if isinstance(data, str | bytes) else len(dumps(data))
+        case events.SubAgentEvent():
+            return size_of(item.event)
+    return 0
+
+
+class EventChannel:
+    """Text travels as plain strings. With `text_only`, producers send nothing else.
+
+    `ready` is the batch that the reader is working through; it takes from it with `take`.
+    An empty batch asks the reader to report that it has got there.
+    """
+
+    def __init__(self, limits: Limits, *, text_only: bool) -> None:
+        self.text_only = text_only
+        self.ready: deque[Any] = deque()
+        self.text_sent = self.text_received = 0
+        self.on_overflow: Callable[[BaseException], None]
+        self._limits = limits
+        self._send, self._receive = trio.open_memory_channel[Sequence[Any]](math.inf)
+        self._queued = 0
+        self._sizes: deque[int] = deque()  # Of the waiting events that are not text.
+        self._other_bytes = 0
+        self._producers = trio.lowlevel.ParkingLot()
+        self._producer_waits = self._sealed = self._discarding = False
+
+    def _room(self) -> int:
+        if self.text_sent - self.text_received + self._other_bytes >= self._limits.buffer_bytes:
+            return 0
+        return self._limits.buffer - self._queued - len(self.ready)
+
+    def offer_text(self, pieces: Sequence[Any], size: int) -> bool:
+        """Send pieces of text at once if they all fit. This is the path of nearly every token."""
+        count, waiting = len(pieces), self.text_sent - self.text_received + self._other_bytes
+        if self._sealed or waiting + size > self._limits.buffer_bytes:
+            return False
+        if not 0 < count <= min(self._limits.buffer - self._queued - len(self.ready), _MAX_BATCH):
+            return False
+        self.text_sent += size
+        self._queued += count
+        self._send.send_nowait(pieces)
+        return True
+
+    async def send(self, items: Sequence[Any]) -> None:
+        """Send in order, waiting for room. It is a checkpoint only if it waits."""
+        batch: list[Any] = []
+        room = 0
+        for item in items:
+            if len(batch) >= room or self._room() <= 0:
+                self._put(batch)
+                batch = []
+                if self._room() <= 0:
+                    await self._wait_for_room()
+                room = min(self._room(), _MAX_BATCH)
+            if self._sealed:
+                return
+            batch.append(item)
+            self._account(item)
+        self._put(batch)
+
+    def send_past_limit(self, item: object) -> None:
+        """For what must reach the reader, and must never wait for it."""
+        self._account(item)
+        self._put([item])
+
+    def _account(self, item: object) -> None:
+        if type(item) is str:
+            self.text_sent += len(item)
+        else:
+            self._sizes.append(size := size_of(item))
+            self._other_bytes += size
+
+    def _put(self, batch: Sequence[Any]) -> None:
+        if batch:
+            self._queued += len(batch)
+            self._send.send_nowait(batch)
+
+    async def _wait_for_room(self) -> None:
+        seconds = self._limits.slow_consumer_timeout
+        while self._room() <= 0 and not self._sealed:
+            self._producer_waits = True
+            with trio.move_on_after(seconds) as patience:
+                await self._producers.park()
+            if patience.cancelled_caught and self._room() <= 0:
+                self.on_overflow(
+                    SlowConsumerError(f"the reader left the stream's buffer full for {seconds:g} s")
+                )
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+    def take(self) -> Any:
+        item = self.ready.popleft()
+        if type(item) is str:
+            self.text_received += len(item)
+        else:
+            self._other_bytes -= self._sizes.popleft()
+        if self._producer_waits:
+            self._producer_waits = False
+            self._producers.unpark_all()
+        return item
+
+    async def refill(self) -> bool:
+        """Move the next batch to `ready`, and say whether it had anything.
+
+        Raises `trio.EndOfChannel` once the call is over.
+        """
+        batch = await self._receive.receive()
+        self._queued -= len(batch)
+        self.ready += batch
+        if self._discarding:  # The batch may have been on its way already.
+            self.discard()
+        return bool(batch)
+
+    def mark_end(self) -> None:
+        self._send.send_nowait(())
+
+    def seal(self) -> None:
+        """Take no more events, other than those that pass the limit."""
+        self._sealed = True
+        self._producers.unpark_all()
+
+    def discard(self) -> None:
+        """Seal, and drop what waits, other than news of undoing."""
+        self.seal()
+        self._discarding = True
+        waiting = list(self.ready)
+        with suppress(trio.WouldBlock, trio.EndOfChannel):
+            while True:
+                waiting += self._receive.receive_nowait()
+        self.ready.clear()
+        self.ready += [item for item in waiting if type(item) is events.ToolCompensated]
+
+    def close(self) -> None:
+        self._send.close()

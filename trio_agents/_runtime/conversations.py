@@ -1,0 +1,126 @@
+"""Taking turns on a conversation, and writing to it."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import NamedTuple, Protocol
+
+import trio
+
+from .._vocabulary.errors import CommitUnknownError, StoreError
+from .._vocabulary.messages import Message
+from ..stores._protocol import Store
+
+
+class PendingTurn(Protocol):
+    """A turn that is stored when the outermost call ends. It is `kept` unless it is undone."""
+
+    kept: bool
+
+    def messages(self) -> list[Message]: ...
+
+
+class _Waiter(NamedTuple):
+    tree: object
+    token: trio.lowlevel.TrioToken
+    turn_came: trio.Event
+
+
+# Blocking callers reach the same store from another Trio thread, so no Trio lock will do.
+_guard = threading.Lock()
+_seats: dict[tuple[int, str], "Seat"] = {}
+
+
+class Seat:
+    """The right to add to one conversation. It is given out in order of arrival.
+
+    An inner call does not release it but `reserve`s it for its tree of calls, with its turn
+    still to be stored.
+    """
+
+    def __init__(self, store: Store, conversation: str) -> None:
+        self.store = store
+        self.conversation = conversation
+        self.turns: list[PendingTurn] = []
+        self.reserved_for: object = None
+        self._waiters: deque[_Waiter] = deque()
+        self._stored = 0
+
+    @classmethod
+    async def take(cls, store: Store, conversation: str, tree: object) -> "Seat":
+        with _guard:
+            seat = _seats.get(key := (id(store), conversation))
+            if seat is None:
+                seat = _seats[key] = cls(store, conversation)
+                return seat
+            if seat.reserved_for is tree:
+                seat.reserved_for = None
+                return seat
+            waiter = _Waiter(tree, trio.lowlevel.current_trio_token(), trio.Event())
+            seat._waiters.append(waiter)
+        try:
+            await waiter.turn_came.wait()
+        except BaseException:
+            with _guard:
+                if waiter in seat._waiters:
+                    seat._waiters.remove(waiter)
+                    raise
+            # The seat is ours already. The caller gives it up at its next checkpoint.
+        return seat
+
+    def reserve(self, tree: object) -> None:
+        with _guard:
+            waiter = next((waiter for waiter in self._waiters if waiter.tree is tree), None)
+            if waiter is None:
+                self.reserved_for = tree
+            else:
+                self._give_to(waiter)
+
+    def release(self) -> None:
+        with _guard:
+            self.turns, self.reserved_for = [], None
+            if self._waiters:
+                self._give_to(self._waiters[0])
+            else:
+                del _seats[id(self.store), self.conversation]
+
+    def _give_to(self, waiter: _Waiter) -> None:
+        self._waiters.remove(waiter)
+        with suppress(trio.RunFinishedError):
+            waiter.token.run_sync_soon(waiter.turn_came.set)
+
+    def _pending(self) -> list[Message]:
+        return [message for turn in self.turns for message in turn.messages()]
+
+    async def read(self) -> Sequence[Message]:
+        stored = await self.store.read(self.conversation)
+        self._stored = len(stored)
+        return [*stored, *self._pending()] if self.turns else stored
+
+    async def write(self, seconds: float) -> None:
+        """Store the pending turns in one write, shielded. If it raises, they were not stored.
+
+        The exception to that is `CommitUnknownError`.
+        """
+        if not (messages := self._pending()):
+            return
+        try:
+            with trio.move_on_after(seconds, shield=True):
+                return await self.store.add(self.conversation, messages)
+            raise StoreError(f"the store did not take the turn in {seconds:g} s")
+        except Exception as error:
+            landed = await self._read_back(len(messages), seconds)
+            if landed is None:
+                raise CommitUnknownError(
+                    f"writing to conversation {self.conversation!r} failed, and so did reading it "
+                    "back; the turn may be stored, and nothing was undone"
+                ) from error
+            if not landed:
+                raise
+
+    async def _read_back(self, added: int, seconds: float) -> bool | None:
+        """Whether a write landed although its reply did not, or `None` if nobody can tell."""
+        with trio.move_on_after(seconds, shield=True), suppress(Exception):
+            return len(await self.store.read(self.conversation)) >= self._stored + added
+        return None

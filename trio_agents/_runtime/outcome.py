@@ -1,0 +1,61 @@
+"""Chooses the one exception that comes out of a call."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+
+import trio
+
+from .._vocabulary.errors import CompensationError
+from .._vocabulary.results import UnsettledEffect
+
+COMMITTED_NOTE = "The agent call had committed: its effects stand, and its turn is stored."
+
+
+def leaves(error: BaseException) -> Iterator[BaseException]:
+    if isinstance(error, BaseExceptionGroup):
+        for inner in error.exceptions:
+            yield from leaves(inner)
+    else:
+        yield error
+
+
+def without_cancellation(error: BaseException) -> BaseException | None:
+    if isinstance(error, BaseExceptionGroup) and error.subgroup(trio.Cancelled):
+        return error.split(trio.Cancelled)[1]
+    return None if isinstance(error, trio.Cancelled) else error
+
+
+def interrupt_in(*errors: BaseException) -> BaseException | None:
+    """The `KeyboardInterrupt` or `SystemExit` among these, which nothing may replace."""
+    found = (leaf for error in errors for leaf in leaves(error))
+    return next((leaf for leaf in found if isinstance(leaf, KeyboardInterrupt | SystemExit)), None)
+
+
+def note(error: BaseException, text: str) -> None:
+    if text not in getattr(error, "__notes__", ()):
+        with suppress(AttributeError):  # A frozen exception takes none.
+            error.add_note(text)
+
+
+def one_error(
+    errors: Sequence[BaseException], unsettled: Sequence[UnsettledEffect], *, committed: bool
+) -> BaseException | None:
+    """An interrupt, else a failed undo, else the first real error, else the cancellation."""
+    real = [error for error in errors if without_cancellation(error) is not None]
+    interrupt = interrupt_in(*real)
+    first = interrupt or next(iter(real or errors), None)
+    others = [error for error in real if first not in (error, *leaves(error))]
+    if first is not None and others:
+        for other in others:
+            note(first, f"The call also raised {other!r}")
+        with suppress(AttributeError):
+            first.other_errors = tuple(others)  # type: ignore[attr-defined]
+    if interrupt is not None:
+        if unsettled or committed:
+            note(interrupt, COMMITTED_NOTE if committed else str(CompensationError(unsettled)))
+        return interrupt
+    if not unsettled:
+        return first
+    failure = CompensationError(unsettled)
+    failure.__cause__ = first
+    return failure

@@ -1,0 +1,182 @@
+"""The reader's side of a streamed call."""
+
+from collections.abc import Callable
+from contextvars import copy_context
+from typing import Generic, Self, TypeVar
+
+import trio
+from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
+
+from .._vocabulary.errors import CallStoppedError, UsageError
+from .._vocabulary.listening import logger
+from .._vocabulary.messages import Message
+from .._vocabulary.results import Result
+from .call import Call, notice_interrupt
+from .channel import EventChannel
+from .outcome import interrupt_in, leaves, one_error
+
+T = TypeVar("T")
+
+
+class Reader(Generic[T]):
+    """One streamed call, from `async with` to the block's end. Subclasses shape what is read."""
+
+    _channel: EventChannel
+
+    def __init__(self, make_call: Callable[[], Call[T]]) -> None:
+        self._make_call = make_call
+        self._context = copy_context()
+        self._call: Call[T] | None = None
+        self._inside = self._cancelled = self._told = self._ended = False
+
+    @property
+    def committed(self) -> bool:
+        """Whether the call's effects and turn stand."""
+        return self._call is not None and self._call.committed
+
+    @property
+    def result(self) -> Result[T]:
+        """The result, once the call has committed."""
+        if self._call is None or not self._call.committed or self._call.result is None:
+            raise CallStoppedError("the call has not committed, so it has no result")
+        return self._call.result
+
+    @property
+    def output(self) -> T:
+        """The last round's answer, once the call has committed."""
+        return self.result.output
+
+    @property
+    def messages(self) -> list[Message]:
+        """The turn as history has it once the call is over, whether or not it committed."""
+        return [] if self._call is None or self._call.turn is None else self._call.turn.messages()
+
+    def cancel(self) -> None:
+        """Stop the call and undo it. After the commit this does nothing."""
+        call = self._entered()
+        if not call.committed and not call.deciding:
+            self._cancelled = True
+            call.abort()
+            call.dismiss_reader()
+
+    @enable_ki_protection
+    async def finish(self) -> Result[T | str]:
+        """Stop the call and keep what was done. The output is the text that has been read."""
+        call = self._entered()
+        if not call.committed:
+            await checkpoint_if_cancelled()
+            call.stop_and_keep()
+            call.dismiss_reader()
+            with trio.CancelScope(shield=True):
+                await self._over.wait()
+            self._channel.ready.clear()
+            await self._conclude()
+            self._ended = True
+        return self.result
+
+    def _entered(self) -> Call[T]:
+        if self._call is None:
+            raise UsageError("a stream does nothing until it is entered: use `async with`")
+        return self._call
+
+    def __aiter__(self) -> Self:
+        self._entered()
+        return self
+
+    @enable_ki_protection
+    async def __aenter__(self) -> Self:
+        if self._inside:
+            raise UsageError("this stream is open already; ask for another")
+        self._call = call = self._make_call()
+        assert call.channel is not None
+        self._channel = call.channel
+        self._over = trio.Event()
+        self._inside, self._cancelled, self._told, self._ended = True, False, False, False
+        self._manager = trio.open_nursery()
+        nursery = await self._manager.__aenter__()
+        self._context.run(lambda: nursery.start_soon(self._live, nursery, name="trio_agents call"))
+        try:
+            await call.began.wait()
+            if self._failed_early:
+                await self._conclude()
+        except BaseException as error:
+            await self.__aexit__(type(error), error, None)
+            raise
+        return self
+
+    @enable_ki_protection
+    async def _live(self, nursery: trio.Nursery) -> None:
+        call = self._entered()
+        self._failed_early = False
+        await call.live()
+        self._failed_early = not call.began.is_set()
+        call.began.set()
+        self._over.set()
+        if call.errors and interrupt_in(*call.errors):
+            nursery.cancel_scope.cancel()  # The block may not be reading, and Ctrl-C cannot wait.
+
+    @enable_ki_protection
+    async def _refill(self) -> bool:
+        """Wait until something is ready, or the call is over. The call commits in here."""
+        call, channel = self._entered(), self._channel
+        try:
+            while not channel.ready and not self._ended:
+                if call.deciding:
+                    with trio.CancelScope(shield=True):
+                        await channel.refill()
+                elif not await channel.refill():
+                    call.reader_done.set()
+                    with trio.CancelScope(shield=True):
+                        await channel.refill()
+        except trio.EndOfChannel:
+            if not channel.ready:
+                self._ended = True
+                await self._conclude()
+        return bool(channel.ready)
+
+    async def _conclude(self) -> None:
+        """Raise what ended the call, if the reader is to hear of it."""
+        call = self._entered()
+        if call.committed:
+            return await notice_interrupt()
+        await checkpoint_if_cancelled()
+        error = self._untold()
+        self._told = True
+        if error is not None:
+            raise error
+        if not self._cancelled:
+            raise CallStoppedError("the call was stopped from outside, and has been undone")
+
+    def _untold(self, *outside: BaseException) -> BaseException | None:
+        call = self._entered()
+        errors, unsettled = call.errors, call.unsettled
+        if self._told:
+            errors, unsettled = [], unsettled if interrupt_in(*outside) else []
+        elif self._cancelled and not unsettled and not interrupt_in(*errors):
+            for error in errors:
+                logger.warning("a cancelled call also raised an error", exc_info=error)
+            errors = []
+        return one_error([*outside, *errors], unsettled, committed=call.committed)
+
+    @enable_ki_protection
+    async def __aexit__(
+        self, kind: object, raised: BaseException | None, traceback: object
+    ) -> None:
+        call = self._entered()
+        if not call.over and not call.deciding:
+            call.abort()
+            call.dismiss_reader()
+        outside = [] if raised is None else [raised]
+        try:
+            # The block's own exception does not go through the nursery, which would wrap it.
+            await self._manager.__aexit__(None, None, None)
+            if raised is None and not call.committed:
+                await checkpoint_if_cancelled()
+        except BaseException as error:
+            outside += leaves(error)
+        self._channel.ready.clear()
+        self._inside, self._ended = False, True
+        error_out = self._untold(*outside) if outside or not call.committed else None
+        self._told = True
+        if error_out is not None and error_out is not raised:
+            raise error_out

@@ -1,0 +1,46 @@
+"""What a tool can know of its call."""
+
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import trio
+from attrs import field, frozen
+
+from .._vocabulary.events import Event, ToolProgress
+from .._vocabulary.messages import ToolCall
+from .._vocabulary.results import Invocation
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    D = typing_extensions.TypeVar("D", default=Any)
+else:
+    D = TypeVar("D")
+
+
+@frozen
+class ToolContext(Generic[D]):
+    """A parameter of this type is hidden from the model. `ToolContext[D]` types `dependencies`.
+
+    `idempotency_key` names this run of this tool. The compensator sees the same one.
+    """
+
+    invocation: Invocation
+    call: ToolCall
+    idempotency_key: str
+    emit: Callable[[Event[Any]], Awaitable[None]] | None = field(default=None, repr=False)
+
+    @property
+    def dependencies(self) -> D:
+        dependencies: D = self.invocation.dependencies
+        return dependencies
+
+    async def progress(self, progress: object) -> None:
+        """Send a `ToolProgress` event, if the call has a reader. Waits while the buffer is full."""
+        if self.emit is not None:
+            await self.emit(ToolProgress(self.call, progress))
+
+    def progress_from_thread(self, progress: object) -> None:
+        """`progress`, for a plain-`def` tool."""
+        if self.emit is not None:
+            trio.from_thread.run(self.progress, progress)

@@ -1,0 +1,1 @@
+"""Users' types: their JSON Schema, and strict conversion from a model's JSON."""

@@ -1,0 +1,246 @@
+"""Strict conversion of a model's JSON. By default cattrs would turn "false" into True."""
+
+import enum
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from decimal import Decimal
+from itertools import islice, repeat
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import cattrs
+import msgspec
+
+from .._vocabulary.json import dumps
+from .inspection import (
+    ARRAYS,
+    MAPPINGS,
+    SCALARS,
+    Field,
+    fields_of,
+    is_pydantic,
+    is_record,
+    is_union,
+    kind_of,
+    unalias,
+)
+
+Hook = Callable[[Any, Any], Any]
+
+MAX_FAULTS = 10
+
+
+class MismatchError(ValueError):
+    """JSON does not fit a type. Each fault is a path and what is wrong there."""
+
+    def __init__(self, faults: Iterable[tuple[str, str]]) -> None:
+        self.faults = list(islice(faults, MAX_FAULTS))
+
+    def __str__(self) -> str:
+        return "; ".join(f"${path}: {problem}" for path, problem in self.faults)
+
+
+def _expected(wanted: str, value: object) -> MismatchError:
+    shown = dumps(value).decode()
+    shown = shown if len(shown) <= 80 else f"{shown[:80]}..."
+    return MismatchError([("", f"expected {wanted}, got {shown}")])
+
+
+def _faults_at(step: str, error: Exception) -> Iterator[tuple[str, str]]:
+    if isinstance(error, RecursionError):
+        raise error
+    # A class's own validators say what is wrong in their first argument.
+    faults = (
+        error.faults if isinstance(error, MismatchError) else [("", str((*error.args, error)[0]))]
+    )
+    return ((step + path, problem) for path, problem in faults)
+
+
+def _scalar(value: Any, kind: Any) -> Any:
+    if type(value) is kind and kind is not float:
+        return value
+    if kind is int and type(value) is float and value.is_integer():
+        return int(value)
+    try:
+        converted: Any = msgspec.convert(value, str if kind is Path else kind)
+        if kind not in (float, Decimal) or math.isfinite(converted):
+            return Path(converted) if kind is Path else converted
+    except (msgspec.ValidationError, ValueError, OverflowError):
+        pass
+    raise _expected(SCALARS[kind].get("format") or SCALARS[kind]["type"], value)
+
+
+def _choice_hook(annotation: Any) -> Hook:
+    members = get_args(annotation) or list(annotation)
+    values = [member.value if isinstance(member, enum.Enum) else member for member in members]
+
+    def structure(value: Any, _: Any) -> Any:
+        for member, allowed in zip(members, values, strict=True):
+            if value == allowed and isinstance(value, bool) == isinstance(allowed, bool):
+                return member
+        raise _expected(f"one of {dumps(values).decode()}", value)
+
+    return structure
+
+
+def _each(values: Iterable[Any], types: Iterable[Any], steps: Callable[[int], str]) -> list[Any]:
+    """Convert values in turn, and report the faults of all of them together."""
+    converted: list[Any] = []
+    faults: list[tuple[str, str]] = []
+    for at, (value, kind) in enumerate(zip(values, types, strict=False)):
+        try:
+            converted.append(_converter.structure(value, kind))
+        except Exception as error:
+            faults += _faults_at(steps(at), error)
+            if len(faults) >= MAX_FAULTS:
+                break
+    if faults:
+        raise MismatchError(faults)
+    return converted
+
+
+def _array_hook(annotation: Any) -> Hook:
+    build, items = ARRAYS[kind_of(annotation)], get_args(annotation) or (Any, ...)
+    fixed = build is tuple and items[-1] is not ...
+
+    def structure(value: Any, _: Any) -> Any:
+        if type(value) is not list or (fixed and len(value) != len(items)):
+            raise _expected(f"an array of {len(items)}" if fixed else "an array", value)
+        return build(_each(value, items if fixed else repeat(items[0]), "[{}]".format))
+
+    return structure
+
+
+def _mapping_hook(annotation: Any) -> Hook:
+    key_type, value_type = get_args(annotation) or (str, Any)
+
+    def structure(value: Any, _: Any) -> Any:
+        if type(value) is not dict:
+            raise _expected("an object", value)
+        names = list(value)
+        keys = _each(names, repeat(key_type), lambda at: f".{names[at]}")
+        values = _each(value.values(), repeat(value_type), lambda at: f".{names[at]}")
+        return dict(zip(keys, values, strict=True))
+
+    return structure
+
+
+class ObjectShape:
+    """Converts a JSON object to keyword arguments."""
+
+    def __init__(self, fields: Sequence[Field]) -> None:
+        self._types = {field.name: field.type for field in fields}
+        self._required = {field.name for field in fields if field.required}
+        self._tags = {f.name: _choice_hook(f.type) for f in fields if kind_of(f.type) is Literal}
+
+    def convert(self, value: Any) -> dict[str, Any]:
+        if type(value) is not dict:
+            raise _expected("an object", value)
+        converted: dict[str, Any] = {}
+        faults: list[tuple[str, str]] = []
+        for name, item in value.items():
+            if name not in self._types:
+                faults.append((f".{name[:80]}", f"unknown field; the fields are {[*self._types]}"))
+            else:
+                try:
+                    converted[name] = _converter.structure(item, self._types[name])
+                except Exception as error:
+                    faults += _faults_at(f".{name}", error)
+            if len(faults) >= MAX_FAULTS:
+                break
+        if faults or not self._required <= value.keys():
+            missing = [
+                (f".{name}", "it is required") for name in sorted(self._required - value.keys())
+            ]
+            raise MismatchError(missing + faults)
+        return converted
+
+    def likeness(self, value: dict[str, Any]) -> int:
+        """0 if a tag rules it out, 1 if the keys do not fit, else 2. Looks at no nested value."""
+        try:
+            for name in self._tags.keys() & value.keys():
+                self._tags[name](value[name], None)
+        except MismatchError:
+            return 0
+        return 1 + (self._required <= value.keys() <= self._types.keys())
+
+
+@functools.lru_cache(maxsize=1024)
+def _shape(record: Any) -> ObjectShape:
+    return ObjectShape(fields_of(record))
+
+
+def _record(value: Any, record: Any) -> Any:
+    return kind_of(record)(**_shape(record).convert(value))
+
+
+def _likeness(value: Any, member: Any) -> int:
+    member = unalias(member)
+    if is_record(member) and not is_pydantic(member):
+        return _shape(member).likeness(value) if type(value) is dict else 0
+    if member is type(None):
+        return 2 * (value is None)
+    return 3 if member is type(value) and member in SCALARS and member is not str else 2
+
+
+def _union(value: Any, union: Any) -> Any:
+    # Only the likeliest members are tried, or a recursive union would take exponential time.
+    members = [(_likeness(value, member), member) for member in get_args(union)]
+    best = max(likeness for likeness, _ in members)
+    faults: list[tuple[str, str]] = []
+    for likeness, member in members:
+        if likeness == best:
+            try:
+                return _converter.structure(value, member)
+            except Exception as error:
+                faults += _faults_at("", error)
+    raise MismatchError([fault for fault in faults if fault[0]] or faults)
+
+
+def _pydantic_hook(annotation: Any) -> Hook:
+    from pydantic import TypeAdapter, ValidationError
+
+    adapter = TypeAdapter(annotation)
+
+    def structure(value: Any, _: Any) -> Any:
+        try:
+            return adapter.validate_json(dumps(value), strict=True)
+        except ValidationError as error:
+            raise MismatchError(
+                ("".join(f"[{s}]" if type(s) is int else f".{s}" for s in f["loc"]), f["msg"])
+                for f in error.errors()
+            ) from None
+
+    return structure
+
+
+def _hook_for(annotation: Any) -> Hook:
+    plain = unalias(annotation)
+    kind = kind_of(plain)
+    if plain is Any or plain is object:
+        return lambda value, _: value
+    if is_pydantic(plain):
+        return _pydantic_hook(plain)
+    if get_origin(plain) is Annotated:
+        return lambda value, _: _converter.structure(value, plain.__origin__)
+    if kind is Literal or (isinstance(kind, type) and issubclass(kind, enum.Enum)):
+        return _choice_hook(plain)
+    if kind in ARRAYS or kind in MAPPINGS:
+        return _array_hook(plain) if kind in ARRAYS else _mapping_hook(plain)
+    hook = _union if is_union(plain) else _record if is_record(plain) else _scalar
+    return hook if plain is annotation else lambda value, _: hook(value, plain)
+
+
+_class_hook = functools.lru_cache(maxsize=1024)(_hook_for)
+
+
+def _structure_class(value: Any, kind: Any) -> Any:
+    return _class_hook(kind)(value, kind)
+
+
+_converter = cattrs.BaseConverter()
+_converter.register_structure_hook_factory(lambda _: True, _hook_for)
+# cattrs looks these classes up before it asks any factory.
+for _lenient in (str, bytes, int, float, enum.Enum, Path):
+    _converter.register_structure_hook(_lenient, _structure_class)
