@@ -1,0 +1,17 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("quick")
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true")
+
+
+@pytest.fixture(autouse=True)
+def no_outside_settings(monkeypatch):
+    """No test may pick up a real key, or be sent to another host."""
+    for name in list(os.environ):
+        if name.upper().endswith(("_API_KEY", "_BASE_URL")):
+            monkeypatch.delenv(name)

@@ -1,0 +1,15 @@
+"""Tools for testing agents, and the parts that they are built from."""
+
+from ._scripted import Pause, ScriptedModel, tool_call
+from ._stalls import LoopStalledError, no_stalls
+from ._sweep import SweepPoint, cancellation_sweep
+
+__all__ = [
+    "LoopStalledError",
+    "Pause",
+    "ScriptedModel",
+    "SweepPoint",
+    "cancellation_sweep",
+    "no_stalls",
+    "tool_call",
+]
