@@ -1,7 +1,7 @@
 """Opens a model from a string such as `"openai:gpt-4o-mini"`."""
 
 from importlib import import_module
-from typing import Any, Protocol, Self
+from typing import Any, Protocol, Self, cast
 
 from .._models.protocol import FullModel
 from .._vocabulary.errors import DefinitionError
@@ -19,7 +19,7 @@ def open_model(spec: str, *, base_url: str | None = None, **options: Any) -> Ope
     """The model that `"VENDOR:NAME"` names. The options go to its class."""
     vendor, _, name = spec.strip().partition(":")
     vendor, providers = vendor.lower(), import_module(__package__)
-    model: OpenModel
+
     if vendor == "local":
         if base_url is not None:
             raise DefinitionError("a local model runs in this process, and takes no base_url")
@@ -28,4 +28,4 @@ def open_model(spec: str, *, base_url: str | None = None, **options: Any) -> Ope
         model = providers.OpenAIChat(name, base_url=base_url, **options)
     else:
         raise DefinitionError("a model is named as VENDOR:NAME, such as openai:gpt-4o-mini")
-    return model
+    return cast(OpenModel, model)
