@@ -1,0 +1,82 @@
+"""A throw-away PostgreSQL server. Tests import `postgres_dsn`, which gives an empty database."""
+
+import atexit
+import functools
+import itertools
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class PostgresServer:
+    """It listens on loopback only. As root, which PostgreSQL refuses, it runs as `nobody`."""
+
+    def __init__(self):
+        self._programs = Path(shutil.which("initdb")).resolve().parent
+        self._folder = Path(tempfile.mkdtemp(prefix="trio-agents-postgres-"))
+        self._user = {}
+        if hasattr(os, "geteuid") and os.geteuid() == 0:
+            shutil.chown(self._folder, "nobody")
+            self._user = {"user": "nobody", "extra_groups": []}
+        self._numbers = itertools.count()
+        self.port = free_port()
+        self._run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
+        self.start()
+
+    def _run(self, program, *arguments):
+        command = [self._programs / program, "-D", self._folder / "data", *arguments]
+        done = subprocess.run(
+            command, cwd=self._folder, capture_output=True, text=True, **self._user
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories="
+        self._run("pg_ctl", "-w", "-l", self._folder / "log", "-o", options, "start")
+        self.running = True
+
+    def stop(self, mode="fast"):
+        """The mode `immediate` is as good as a crash."""
+        self.running = False
+        self._run("pg_ctl", "-w", "-m", mode, "stop")
+
+    def remove(self):
+        if self.running:
+            self.stop("immediate")
+        shutil.rmtree(self._folder)
+
+    def new_database(self):
+        import psycopg
+
+        name, server = f"test_{next(self._numbers)}", f"postgresql://postgres@127.0.0.1:{self.port}"
+        with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{server}/{name}"
+
+
+@functools.cache
+def shared_server():
+    """The one server of this process. Skips the test where there can be none."""
+    pytest.importorskip("psycopg")
+    pytest.importorskip("psycopg_pool")
+    if shutil.which("initdb") is None:
+        pytest.skip("PostgreSQL's initdb is not on PATH")
+    server = PostgresServer()
+    atexit.register(server.remove)
+    return server
+
+
+@pytest.fixture
+def postgres_dsn():
+    return shared_server().new_database()
