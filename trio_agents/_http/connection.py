@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-_READ_SIZE = 256 * 1024
+_READ_SIZE = 64 * 1024  # Above 128 KiB, malloc maps and unmaps memory for each read.
 _RECORD_SIZE = 16 * 1024
 
 

@@ -129,7 +129,7 @@ class Tool(Generic[P, R]):
     def __get__(
         self: "Tool[Concatenate[Any, Q], R]", instance: object, owner: type, /
     ) -> "Tool[Q, R]": ...
-    def __get__(self: Any, instance: object, owner: type, /) -> Any:
+    def __get__(self: Any, instance: Any, owner: type, /) -> Any:
         if instance is None or not self.unbound:
             return self
         bound = copy.copy(self)
