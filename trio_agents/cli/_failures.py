@@ -31,7 +31,7 @@ _EXIT_CODES: tuple[tuple[type[BaseException], int], ...] = (
 
 def report(raised: BaseException) -> int:
     """Print one line for an expected error and return its exit code. Raise any other again."""
-    errors = leaves(raised)
+    errors = list(leaves(raised))
     if not all(isinstance(error, tuple(kind for kind, _ in _EXIT_CODES)) for error in errors):
         raise raised
     error, code = next((e, c) for kind, c in _EXIT_CODES for e in errors if isinstance(e, kind))

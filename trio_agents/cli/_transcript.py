@@ -1,0 +1,73 @@
+"""Shows a call's events in the terminal."""
+
+import json
+import os
+import sys
+from typing import Any, TextIO
+
+from .._vocabulary import events
+from .._vocabulary.messages import ToolCall
+from ._terminal import EscapeFilter, one_line
+
+_COLOURS = {"run": 36, "done": 32, "committed": 32, "failed": 31, "stop": 33, "undone": 35}
+_DIM = 2
+_MAX_RESULT = 200
+
+
+def written(call: ToolCall) -> str:
+    """A call with all its arguments. What would not show in a terminal is spelled out."""
+    arguments = [
+        f"{name}={json.dumps(value, ensure_ascii=False)}"
+        for name, value in (call.arguments or {}).items()
+    ]
+    text = f"{call.name}({', '.join(arguments)})"
+    return "".join([char if char.isprintable() else ascii(char)[1:-1] for char in text])
+
+
+def _short(text: str) -> str:
+    line = one_line(text[: _MAX_RESULT * 10])
+    return line if len(line) <= _MAX_RESULT else f"{line[:_MAX_RESULT]}..."
+
+
+class Transcript:
+    """Prints the model's text to stdout, and a line for each thing that happens to `notes`."""
+
+    def __init__(self, notes: TextIO) -> None:
+        self._notes = notes
+        self._colour = notes.isatty() and not os.environ.get("NO_COLOR")
+        self._filter = EscapeFilter()
+        self._in_line = False
+
+    def show(self, event: events.Event[Any]) -> None:
+        match event:
+            case events.PartialResponse(piece):
+                if text := self._filter(piece):
+                    print(text, end="", flush=True)
+                    self._in_line = not text.endswith("\n")
+            case events.BeforeToolExecution(call):
+                self.note("run", written(call))
+            case events.ToolProgress(call, progress):
+                self.note("progress", f"{call.name}: {_short(str(progress))}")
+            case events.AfterToolExecution(execution):
+                label = "done" if execution.message.status == "ok" else "failed"
+                self.note(label, _short(f"{execution.name}: {execution.message.text}"))
+            case events.ToolCompensated(call):
+                self.note("undone", written(call))
+            case events.RetrievedContents(contents):
+                for source in dict.fromkeys([c.source for c in contents if c.source]):
+                    self.note("source", one_line(source))
+            case events.IntermediateResponse() | events.FinalResponse():
+                self.end_line()
+
+    def note(self, label: str, text: str) -> None:
+        self.end_line()
+        label_shown = f"{label:>10}"
+        if self._colour:
+            label_shown = f"\x1b[{_COLOURS.get(label, _DIM)}m{label_shown}\x1b[0m"
+        print(f"{label_shown}  {text}", file=self._notes, flush=True)
+
+    def end_line(self) -> None:
+        self._filter = EscapeFilter()
+        if self._in_line:
+            self._in_line = False
+            print(file=sys.stdout, flush=True)

@@ -1,0 +1,110 @@
+"""Starts, asks and stops the worker process."""
+
+import os
+import subprocess
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from ..._vocabulary.errors import ContextLengthError, ModelConnectionError, ModelError
+from ..._vocabulary.extras import needs_extra
+from ..._vocabulary.json import dumps, loads
+
+_WORKER = str(Path(__file__).with_name("worker.py"))
+_DIED = "the process that runs {} died, most likely because memory is short."
+
+
+def _require_extra() -> None:
+    """Only the worker imports these, which takes seconds."""
+    with needs_extra("local"):
+        for module in ("mistralrs", "huggingface_hub", "psutil"):
+            if find_spec(module) is None:
+                raise ModuleNotFoundError(name=module)
+
+
+class Replies:
+    """The worker's replies to one request."""
+
+    def __init__(self, stream: trio.SocketStream, name: str) -> None:
+        self._stream, self._name = stream, name
+        self._unfinished = b""
+
+    async def receive(self) -> list[dict[str, Any]]:
+        try:
+            data = await self._stream.receive_some()
+        except trio.BrokenResourceError:
+            data = b""
+        if not data:
+            raise ModelConnectionError(_DIED.format(self._name))
+        *lines, self._unfinished = (self._unfinished + data).split(b"\n")
+        replies = [loads(line) for line in lines]
+        if replies and (error := replies[-1].get("error")) is not None:
+            if "sequence length is greater" in error:
+                raise ContextLengthError(error.partition(", perhaps")[0])
+            raise ModelError(error)
+        return replies
+
+
+class Engine:
+    """A worker that is started when it is first needed, and again if it has died."""
+
+    def __init__(self, name: str, *, progress: bool) -> None:
+        _require_extra()
+        self._name, self._progress = name, progress
+        self._process: trio.Process | None = None
+        self._address: dict[str, Any] = {}
+        self._starting = trio.Lock()
+
+    async def start(self) -> None:
+        async with self._starting:
+            if self._process is not None and self._process.poll() is None:
+                return
+            await self.stop()
+            try:
+                self._address = await self._spawn()
+            except BaseException:
+                await self.stop()
+                raise
+
+    async def _spawn(self) -> dict[str, Any]:
+        self._process = process = await trio.lowlevel.open_process(
+            [sys.executable, "-P", _WORKER, self._name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if self._progress else subprocess.DEVNULL,
+            env={"RUST_LOG": "off", "HF_HUB_DISABLE_TELEMETRY": "1", **os.environ},
+        )
+        assert process.stdout is not None
+        async with process.stdout as output:
+            said = b"".join([piece async for piece in output])
+        address: dict[str, Any] = loads(said) if said else {"error": _DIED.format(self._name)}
+        if "error" in address:
+            raise ModelError(address["error"])
+        return address
+
+    async def stop(self) -> None:
+        process, self._process = self._process, None
+        if process is not None:
+            process.kill()
+            with trio.CancelScope(shield=True):
+                await process.wait()
+                for pipe in filter(None, (process.stdin, process.stdout)):
+                    await pipe.aclose()
+
+    @asynccontextmanager
+    async def ask(self, request: dict[str, Any]) -> AsyncIterator[Replies]:
+        """Leaving the block stops the generation."""
+        await self.start()
+        with trio.socket.socket() as socket:
+            try:
+                await socket.connect(("127.0.0.1", self._address["port"]))
+                stream = trio.SocketStream(socket)
+                await stream.send_all(self._address["token"].encode() + dumps(request) + b"\n")
+            except (OSError, trio.BrokenResourceError) as error:
+                raise ModelConnectionError(_DIED.format(self._name)) from error
+            yield Replies(stream, self._name)
