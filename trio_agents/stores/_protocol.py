@@ -1,9 +1,12 @@
 """The interface of a store."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from .._vocabulary.messages import Message
+
+if TYPE_CHECKING:
+    from ._database import Database
 
 
 class Store(Protocol):
@@ -20,3 +23,11 @@ class Store(Protocol):
 
     async def delete(self, conversation: str, /) -> None:
         """Forget a conversation, if it exists."""
+
+
+class Journaling:
+    """Marks the stores that also keep a journal of calls, in their `database`."""
+
+    @property
+    def database(self) -> "Database":
+        raise NotImplementedError

@@ -2,6 +2,7 @@
 
 from ._scripted import Pause, ScriptedModel, tool_call
 from ._stalls import LoopStalledError, no_stalls
+from ._store_contract import check_store
 from ._sweep import SweepPoint, cancellation_sweep
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "ScriptedModel",
     "SweepPoint",
     "cancellation_sweep",
+    "check_store",
     "no_stalls",
     "tool_call",
 ]

@@ -1,0 +1,196 @@
+"""An open database, as the stores and the runtime's journal use it."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import trio
+
+from .._vocabulary.errors import FormatError, StoreError, UsageError
+from .._vocabulary.json import loads
+from ._driver import Driver, Session, Unavailable, new_id
+from ._tables import COLUMNS, CallRow, Change, Sit
+from ._writer import RETRY_SECONDS, Writer
+
+T = TypeVar("T")
+
+Entries = dict[str, Any]
+
+READERS = 4
+MAX_ID_BYTES = 1024
+_PRUNE_SECONDS = 60.0
+_PRUNE_ROWS = 100_000
+_OPEN = "state IN ('running', 'parked', 'undoing', 'unsettled')"
+
+_readers = trio.lowlevel.RunVar[trio.CapacityLimiter]("trio_agents.readers")
+
+
+def check_id(value: str, what: str) -> str:
+    """Refuse on both databases what PostgreSQL cannot store or index."""
+    encoded = value.encode(errors="replace") if isinstance(value, str) else b""
+    if not 0 < len(encoded) <= MAX_ID_BYTES or b"\0" in encoded or encoded.decode() != value:
+        raise UsageError(
+            f"a {what} must be 1 to {MAX_ID_BYTES} bytes of valid text with no NUL, "
+            f"not {value!r:.80}"
+        )
+    return value
+
+
+def pauses() -> Iterator[float]:
+    """How long to wait before each new look at something that another process holds."""
+    pause = 0.004
+    while True:
+        yield (pause := min(pause * 1.5, 0.1))
+
+
+def _entries(call: str, session: Session) -> Entries:
+    """A call's journal. A later entry replaces an earlier one with its key."""
+    entries: Entries = {}
+    statement = "SELECT entries FROM trio_agents_steps WHERE call = ? ORDER BY id"
+    for (step,) in session.run(statement, call):
+        try:
+            entries.update(loads(step))
+        except (TypeError, ValueError) as error:
+            raise FormatError(f"the journal of call {call!r} is damaged: {error}") from None
+    return entries
+
+
+class Database:
+    """`timeout`, `resumable_for` and `keep_results_for` are the store's options."""
+
+    def __init__(
+        self, driver: Driver, timeout: float, resumable_for: float, keep_results_for: float
+    ) -> None:
+        self.driver = driver
+        self.writer = Writer(driver)
+        self.timeout = timeout
+        self.resumable_for = resumable_for
+        self.keep_results_for = keep_results_for
+        self._ready = False
+        self._prune_at = 0.0
+
+    async def open(self) -> None:
+        """Connect, and check or create the tables."""
+        if not self._ready:
+            await self.writer.write(Change(), self.timeout, flush=False)
+            self._ready = True
+
+    async def read(self, work: Callable[[Session], T]) -> T:
+        await self.open()
+        try:
+            limiter = _readers.get()
+        except LookupError:
+            _readers.set(limiter := trio.CapacityLimiter(READERS))
+        deadline = time.monotonic() + self.timeout
+        while True:
+            if self.writer.closing:
+                raise StoreError("the store is closed")
+            try:
+                return await trio.to_thread.run_sync(
+                    self.driver.read, work, abandon_on_cancel=True, limiter=limiter
+                )
+            except Unavailable as error:
+                if time.monotonic() > deadline:
+                    raise StoreError(
+                        f"the store could not be read in {self.timeout:g} s: {error}"
+                    ) from error.__cause__
+            await trio.sleep(RETRY_SECONDS)
+
+    # Taking turns on a conversation, across processes.
+
+    async def sit(self, conversation: str, claim: int) -> None:
+        """Wait until the conversation is held by `claim`. Call `leave` even if this raises."""
+        sit = Sit(check_id(conversation, "conversation's id"), self.driver.owner, claim)
+        # A seat need not be flushed: if the machine stops, so does its holder.
+        write = partial(self.writer.write, seconds=self.timeout, flush=False)
+        if await write(sit):
+            return
+
+        def holder(session: Session) -> tuple[int | None, bool]:
+            statement = "SELECT owner, claim FROM trio_agents_seats WHERE conversation = ?"
+            for owner, held_by in session.run(statement, conversation):
+                # The runtime lets one call at a time ask, so a seat of our own is a leftover.
+                return held_by, owner != sit.owner and session.is_alive(owner)
+            return None, False
+
+        for pause in pauses():
+            held_by, alive = await self.read(holder)
+            if alive:
+                await trio.sleep(pause)
+                continue
+            if held_by is not None:
+                await write(Change(seats=[(conversation, held_by)]))
+            if await write(sit):
+                return
+
+    def leave(self, conversation: str, claim: int) -> None:
+        self.writer.owe(Change(seats=[(conversation, claim)]))
+
+    # Records of calls. Each comes with whether a live store works on it.
+
+    async def _rows(self, condition: str, *parameters: object) -> list[tuple[CallRow, bool]]:
+        def read(session: Session) -> list[tuple[CallRow, bool]]:
+            is_alive = cache(session.is_alive)
+            statement = f"SELECT {COLUMNS} FROM trio_agents_calls WHERE {condition}"
+            rows = map(CallRow._make, session.run(statement, *parameters))
+            return [(row, row.owner is not None and is_alive(row.owner)) for row in rows]
+
+        return await self.read(read)
+
+    async def call(self, id: str) -> tuple[CallRow, bool] | None:
+        return next(iter(await self._rows("id = ?", check_id(id, "call_id"))), None)
+
+    async def open_calls(self) -> list[tuple[CallRow, bool]]:
+        """Those that have not ended cleanly, oldest first."""
+        return await self._rows(f"{_OPEN} ORDER BY updated")
+
+    async def journals(self, calls: Sequence[str]) -> list[Entries | FormatError]:
+        def read(session: Session) -> list[Entries | FormatError]:
+            found: list[Entries | FormatError] = []
+            for call in calls:
+                try:
+                    found.append(_entries(call, session))
+                except FormatError as error:
+                    found.append(error)
+            return found
+
+        return await self.read(read)
+
+    async def claim(self, row: CallRow) -> tuple[CallRow, Entries] | None:
+        """Take a record over, with its journal, unless it has changed since it was read."""
+        ours = row._replace(owner=self.driver.owner, claim=new_id())
+        statement = (
+            "UPDATE trio_agents_calls SET owner = ?, claim = ? WHERE id = (SELECT id FROM"
+            " trio_agents_calls WHERE id = ? AND claim = ? AND updated = ?"
+            f"{self.driver.skip_locked})"
+        )
+
+        def take(session: Session) -> tuple[CallRow, Entries] | None:
+            parameters = ours.owner, ours.claim, row.id, row.claim, row.updated
+            [taken] = session.run_many(statement, [parameters])
+            return (ours, _entries(row.id, session)) if taken else None
+
+        try:
+            taken: tuple[CallRow, Entries] | None = await self.writer.write(take, self.timeout)
+        except BaseException:
+            self.writer.owe(Change(ours._replace(owner=None)))
+            raise
+        return taken
+
+    def prune(self) -> None:
+        """Now and then, forget finished calls that have expired, and owners that are dead."""
+        if time.monotonic() < self._prune_at:
+            return
+        self._prune_at = time.monotonic() + _PRUNE_SECONDS
+
+        def prune(session: Session) -> None:
+            session.run(
+                "DELETE FROM trio_agents_calls WHERE id IN (SELECT id FROM trio_agents_calls"
+                " WHERE state IN ('committed', 'undone') AND expires < ?"
+                f" LIMIT {_PRUNE_ROWS}{self.driver.skip_locked})",
+                time.time(),
+            )
+            session.forget_dead_owners()
+
+        self.writer.owe(prune)

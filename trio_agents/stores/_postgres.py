@@ -1,0 +1,248 @@
+"""A store in PostgreSQL. psycopg's async API needs asyncio, so the blocking one runs in threads."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, TypeVar, Unpack
+
+from .._vocabulary.errors import CommitUnknownError, DefinitionError, FormatError, StoreError
+from .._vocabulary.extras import needs_extra
+from ._database import READERS
+from ._driver import Driver, Row, Session, Unavailable, new_id
+from ._durable import DurableStore, StoreOptions
+from ._tables import FORMAT_VERSION, check_version, schema
+from ._writer import RETRY_SECONDS
+
+with needs_extra("postgres"):
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict
+    from psycopg_pool import ConnectionPool
+
+T = TypeVar("T")
+
+_SETUP_LOCK = int.from_bytes(b"TrioAgnt")
+# With these each side notices in about 25 s that the other's machine has gone.
+_CLIENT_DEFAULTS = {
+    "connect_timeout": 10,
+    "keepalives_idle": 10,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 25_000,
+    "fallback_application_name": "trio_agents",
+}
+_SERVER_SETTINGS = (
+    "SET tcp_keepalives_idle = 10; SET tcp_keepalives_interval = 5; SET tcp_keepalives_count = 3;"
+    " SET tcp_user_timeout = 25000; SET idle_session_timeout = 0; SET lock_timeout = 1000;"
+    " SET default_transaction_isolation = 'read committed'"
+)
+# A deadlock, a lock that was not free in time, and a server that has become a standby.
+_PASSING = ("40P01", "55P03", "25006")
+
+
+class PostgresStore(DurableStore):
+    """Keeps conversations and the journal in PostgreSQL 14 or later, for any number of machines.
+
+    A restart of the server drops every store's lock. For `restart_grace` seconds after it, a
+    store that was live before counts as live, so that it has time to take its lock again.
+    """
+
+    def __init__(
+        self, dsn: str, *, restart_grace: float = 15.0, **options: Unpack[StoreOptions]
+    ) -> None:
+        super().__init__(**options)
+        self._restart_grace = float(restart_grace)
+        try:
+            given = conninfo_to_dict(dsn)
+        except psycopg.Error:
+            given = None  # The error quotes the string, and so the password.
+        if given is None:
+            raise DefinitionError("the dsn is neither a postgresql:// URL nor key=value pairs")
+        self._settings = {**_CLIENT_DEFAULTS, **given, "client_encoding": "UTF8"}
+
+    def __repr__(self) -> str:
+        return f"<PostgresStore {self._settings.get('dbname', '')}>"
+
+    def _driver(self) -> Driver:
+        return _Postgres(self._settings, self._restart_grace)
+
+
+class _Session:
+    def __init__(self, connection: psycopg.Connection[Any], restart_grace: float) -> None:
+        self.connection = connection
+        self._cursor = connection.cursor()
+        self._restart_grace = restart_grace
+
+    def run(self, statement: str, *parameters: object) -> list[Row]:
+        cursor = self._cursor.execute(statement.replace("?", "%s"), parameters or None)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def run_many(self, statement: str, rows: Sequence[Row]) -> list[int]:
+        statement, cursor = statement.replace("?", "%s"), self._cursor
+        if len(rows) == 1:
+            return [cursor.execute(statement, rows[0]).rowcount]
+        cursor.executemany(statement, rows, returning=True)
+        counts = [cursor.rowcount]
+        while cursor.nextset():
+            counts.append(cursor.rowcount)
+        return counts
+
+    def is_alive(self, owner: int) -> bool:
+        [(alive,)] = self.run(
+            "SELECT NOT pg_try_advisory_xact_lock_shared(?) OR EXISTS (SELECT FROM"
+            " trio_agents_owners WHERE id = ? AND seen < pg_postmaster_start_time()"
+            " AND now() < pg_postmaster_start_time() + make_interval(secs => ?))",
+            owner,
+            owner,
+            self._restart_grace,
+        )
+        return bool(alive)
+
+    def forget_dead_owners(self) -> None:
+        self.run(
+            "DELETE FROM trio_agents_owners WHERE id IN (SELECT id FROM trio_agents_owners"
+            " WHERE seen < now() - interval '7 days' LIMIT 100 FOR UPDATE SKIP LOCKED)"
+            " AND id NOT IN (SELECT classid::bigint << 32 | objid::bigint FROM pg_locks"
+            " WHERE locktype = 'advisory')"
+        )
+
+
+def _check_tables(session: _Session) -> None:
+    session.run("BEGIN; SET LOCAL lock_timeout = 30000")
+    session.run("SELECT pg_advisory_xact_lock(?)", _SETUP_LOCK)
+    ours = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema() AND tablename ~ ?"
+    names = [name for (name,) in session.run(ours, "^trio_agents_(format|turns|calls|steps)$")]
+    if "trio_agents_format" in names:
+        [(version,)] = session.run("SELECT max(version) FROM trio_agents_format")
+        check_version(version, "the PostgreSQL database")
+    elif names:
+        raise FormatError(f"the table {names[0]} is another program's; use another schema")
+    else:
+        for statement in (
+            *schema("BIGINT GENERATED ALWAYS AS IDENTITY PRIMARY KEY"),
+            "CREATE TABLE trio_agents_owners (id BIGINT PRIMARY KEY, batch BIGINT NOT NULL,"
+            " seen TIMESTAMPTZ NOT NULL)",
+            f"CREATE TABLE trio_agents_format AS SELECT {FORMAT_VERSION} AS version",
+        ):
+            session.run(statement)
+    session.run("COMMIT")
+
+
+class _Postgres:
+    """The owner's lock is an advisory lock on the connection that writes.
+
+    Each transaction records its number, from which a lost reply to `COMMIT` is read back.
+    """
+
+    keeps_lock = False
+    skip_locked = " FOR UPDATE SKIP LOCKED"
+
+    def __init__(self, settings: dict[str, Any], restart_grace: float) -> None:
+        self.owner = new_id()
+        self._settings = {**settings, "autocommit": True}
+        self._restart_grace = restart_grace
+        self._writer: _Session | None = None
+        self._pool: ConnectionPool | None = None
+        self._batch = self._last_landed = 0
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except psycopg.Error as error:
+            reason, state = " ".join(str(error).split()), error.sqlstate or "08"
+            lost = isinstance(error, psycopg.OperationalError) and state.startswith(("08", "57P"))
+            if self._pool is None:  # It never worked, so the address or the password is wrong.
+                raise StoreError(f"cannot open the PostgreSQL database: {reason}") from error
+            if lost:
+                raise Unavailable(f"the connection to PostgreSQL is lost: {reason}") from error
+            kind = Unavailable if state in _PASSING else StoreError
+            raise kind(f"PostgreSQL: {reason}") from error
+
+    def _connected(self) -> _Session:
+        if self._writer is not None and not self._writer.connection.closed:
+            return self._writer
+        session = _Session(psycopg.connect(**self._settings), self._restart_grace)
+        try:
+            session.run(_SERVER_SETTINGS)
+            if self._pool is None:
+                _check_tables(session)
+            # This waits for our earlier connection to end, so its last transaction is settled.
+            session.run("SELECT pg_advisory_lock(?)", self.owner)
+            [(self._last_landed,)] = session.run(
+                "INSERT INTO trio_agents_owners VALUES (?, 0, now())"
+                " ON CONFLICT (id) DO UPDATE SET seen = now() RETURNING batch",
+                self.owner,
+            )
+        except BaseException:
+            session.connection.close()
+            raise
+        self._writer = session
+        self._pool = self._pool or ConnectionPool(
+            kwargs=self._settings, min_size=0, max_size=READERS, reconnect_timeout=1, open=True
+        )
+        return session
+
+    def transact(self, work: Callable[[Session], T], flush: bool, closing: Callable[[], bool]) -> T:
+        self._batch += 1
+        with self._explained():
+            session = self._connected()
+            with self._rolled_back_on_error(session):
+                session.run("BEGIN" if flush else "BEGIN; SET LOCAL synchronous_commit = off")
+                result = work(session)
+            try:
+                with self._rolled_back_on_error(session):
+                    session.run(
+                        f"UPDATE trio_agents_owners SET batch = {self._batch}, seen = now()"
+                        f" WHERE id = {self.owner}; COMMIT"
+                    )
+            except psycopg.Error:
+                if not session.connection.closed or not self._has_landed(closing):
+                    raise
+            return result
+
+    @contextmanager
+    def _rolled_back_on_error(self, session: _Session) -> Iterator[None]:
+        try:
+            yield
+        except BaseException as error:
+            with suppress(psycopg.Error):
+                session.run("ROLLBACK")
+            if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
+                session.connection.close()  # The next connection may find the new primary.
+            raise
+
+    def _has_landed(self, closing: Callable[[], bool]) -> bool:
+        while not closing():
+            with suppress(psycopg.Error):
+                self._connected()
+                return self._last_landed == self._batch
+            time.sleep(RETRY_SECONDS)
+        raise CommitUnknownError("the connection to PostgreSQL was lost during a commit")
+
+    def read(self, work: Callable[[Session], T]) -> T:
+        assert self._pool is not None
+        with self._explained():
+            connection = self._pool.getconn(timeout=1)
+            try:
+                return work(_Session(connection, self._restart_grace))
+            finally:
+                self._pool.putconn(connection)
+
+    def tend(self) -> None:
+        if self._writer is not None:
+            with self._explained():
+                # This sends nothing. It only sees whether the server has hung up.
+                with suppress(psycopg.Error):
+                    self._writer.connection.pgconn.consume_input()
+                    self._writer.connection.pgconn.consume_input()
+                self._connected()
+
+    def close(self) -> None:
+        if self._writer is not None:
+            with suppress(psycopg.Error):
+                self._writer.run("DELETE FROM trio_agents_owners WHERE id = ?", self.owner)
+                # At once, rather than when the server notices that we have gone.
+                self._writer.run("SELECT pg_advisory_unlock_all()")
+            self._writer.connection.close()
+        if self._pool is not None:
+            self._pool.close()
