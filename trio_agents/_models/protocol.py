@@ -89,12 +89,11 @@ async def ask(model: Model, request: ChatRequest) -> ChatResponse:
     """`model.chat`, seen by the listeners of the current call and counted in its usage."""
     if (observer := current_observer.get()) is None:
         return await model.chat(request)
-    observer.notify("on_request", request)
+    observer.requested(model, request)
     try:
         response = await model.chat(request)
     except BaseException as error:
         observer.notify("on_request_failed", error)
         raise
-    observer.count(response.usage)
-    observer.notify("on_response", response)
+    observer.answered(response)
     return response

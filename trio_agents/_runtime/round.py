@@ -64,14 +64,13 @@ class Round:
             if self._cleared is not None:
                 await self._cleared.wait()
         else:
-            call.observer.notify("on_request", request)
+            call.observer.requested(self._plan.model, request)
             try:
                 response = await self._stream(request)
             except BaseException as error:
                 call.observer.notify("on_request_failed", error)
                 raise
-            call.observer.count(response.usage)
-            call.observer.notify("on_response", response)
+            call.observer.answered(response)
         if tool_calls := response.tool_calls:
             late = [self._admit(at, it) for at, it in enumerate(tool_calls) if at not in self.runs]
             for position, tool_call in enumerate(tool_calls):

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from contextvars import copy_context
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -50,6 +51,7 @@ class Thread:
             raise
         self.running = True
         self._on_start()
+        self._context = copy_context()  # With what listeners have just set, such as a span.
 
     def release_on_behalf_of(self, borrower: Any) -> None:
         self.running = False
@@ -60,7 +62,7 @@ class Thread:
         try:
             # In a list, because a plain function may give a coroutine, as a lambda does.
             [result] = await trio.to_thread.run_sync(
-                lambda: [function()],
+                lambda: [self._context.run(function)],
                 thread_name=name,
                 abandon_on_cancel=True,
                 limiter=self,  # type: ignore[arg-type]

@@ -129,7 +129,7 @@ class Tool(Generic[P, R]):
     def __get__(
         self: "Tool[Concatenate[Any, Q], R]", instance: object, owner: type, /
     ) -> "Tool[Q, R]": ...
-    def __get__(self: Any, instance: Any, owner: type, /) -> Any:
+    def __get__(self, instance: object, owner: type, /) -> Any:
         if instance is None or not self.unbound:
             return self
         bound = copy.copy(self)
@@ -142,7 +142,7 @@ class Tool(Generic[P, R]):
     @overload
     def compensate(self, function: F, /, *, when_unknown: bool = False) -> F: ...
     @overload
-    def compensate(self, *, when_unknown: bool = False) -> Callable[[F], F]: ...
+    def compensate(self, /, *, when_unknown: bool = False) -> Callable[[F], F]: ...
     def compensate(self, function: Any = None, /, *, when_unknown: bool = False) -> Any:
         """Register the function that undoes this tool. It takes the result, then arguments by name.
 

@@ -33,6 +33,9 @@ class Listener:
     def on_request(self, invocation: Invocation, request: ChatRequest) -> None:
         """A chat model is asked."""
 
+    def on_model(self, invocation: Invocation, model: object) -> None:
+        """The request that was just announced goes to this model."""
+
     def on_chunk(self, invocation: Invocation, chunk: Any) -> None:
         """A `ChatChunk` arrived. Overriding this makes `Agent.run` stream internally."""
 
@@ -120,6 +123,15 @@ class Observer:
                 hook(self.invocation, *details)
             except Exception:
                 logger.exception("listener %s failed", getattr(hook, "__qualname__", name))
+
+    def requested(self, model: object, request: ChatRequest) -> None:
+        if self.hooks:
+            self.notify("on_request", request)
+            self.notify("on_model", model)
+
+    def answered(self, response: ChatResponse) -> None:
+        self.count(response.usage)
+        self.notify("on_response", response)
 
     def count(self, usage: Usage) -> None:
         """Add tokens to this call and to those around it."""
