@@ -1,11 +1,16 @@
 """The two ways to read a call."""
 
-from typing import TypeVar
+from collections.abc import AsyncIterator
+from typing import Any, Self, TypeVar
 
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
+from .._runtime.plan import Question
 from .._runtime.reader import Reader
-from .._vocabulary.events import Event, FinalResponse, PartialResponse
+from .._typing.output import WRAPPER_KEY
+from .._typing.partial import PartialJSON
+from .._vocabulary.errors import UsageError
+from .._vocabulary.events import Event, FinalResponse, IntermediateResponse, PartialResponse
 
 T = TypeVar("T")
 
@@ -35,6 +40,18 @@ class EventStream(Reader[T]):
     before the commit undoes the call.
     """
 
+    def partial_values(self) -> AsyncIterator[Any]:
+        """Read the stream as the growing JSON of its answer, in place of its events.
+
+        The values are dicts, lists and scalars that have not been checked. Each round starts
+        over. The call commits in the read that ends the iteration, and then has its `output`.
+        """
+        self._entered()
+        question: Question = self._make_call.args[0]  # type: ignore[attr-defined]
+        if question.output is None:
+            raise UsageError("partial values need a type: agent.stream(prompt, output=SomeType)")
+        return _PartialValues(self, wrapped=question.output.wrapped)
+
     @enable_ki_protection
     async def __anext__(self) -> Event[T]:
         channel = self._channel
@@ -48,3 +65,30 @@ class EventStream(Reader[T]):
             return FinalResponse(self.result)
         event: Event[T] | str = channel.take()
         return PartialResponse(event) if isinstance(event, str) else event
+
+
+class _PartialValues:
+    """Not a generator, so a reader who leaves early leaves nothing suspended."""
+
+    def __init__(self, events: EventStream[Any], *, wrapped: bool) -> None:
+        self._events = events
+        self._wrapped = wrapped
+        self._parser = PartialJSON(arrays=wrapped)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    @enable_ki_protection
+    async def __anext__(self) -> Any:
+        while True:
+            event = await self._events.__anext__()
+            if type(event) is IntermediateResponse:
+                self._parser = PartialJSON(arrays=self._wrapped)
+            elif type(event) is PartialResponse:
+                value = self._parser.feed(event.text)
+                if value is None:
+                    continue
+                # A model may leave the wrapper out, and the answer is accepted all the same.
+                if self._wrapped and type(value) is dict and value.keys() == {WRAPPER_KEY}:
+                    return value[WRAPPER_KEY]
+                return value
