@@ -6,7 +6,15 @@ from dataclasses import dataclass
 import pytest
 import trio
 
-from trio_agents import Agent, ChatRequest, ContextLengthError, ModelSettings, UserMessage, tool
+from trio_agents import (
+    Agent,
+    ChatRequest,
+    ContextLengthError,
+    Limits,
+    ModelSettings,
+    UserMessage,
+    tool,
+)
 from trio_agents.cli import main
 from trio_agents.providers import LocalModel
 from trio_agents.testing import no_stalls
@@ -60,7 +68,7 @@ async def test_structured_output(model):
 
 
 async def test_structured_output_after_a_tool(model):
-    agent = Agent(model, tools=[get_weather])
+    agent = Agent(model, tools=[get_weather], limits=Limits(rounds=3))
     assert (await agent.run("What is the weather in Paris?", output=Weather)).output == Weather(17)
 
 

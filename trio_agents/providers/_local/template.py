@@ -27,6 +27,7 @@ When the user's request needs them, reply with nothing but the calls, all in one
 {{"name": "second_function", "arguments": {{"parameter": "value"}}}}]</tool_call>
 When it needs none, answer in plain words."""
 _AFTER_RESULTS = "Those calls are done. Now tell me the outcome in plain words."
+_AFTER_RESULTS_IN_JSON = "Those calls are done. Now give your final answer as one JSON object."
 _AFTER_ERRORS = "A call failed. Correct it if you can, or tell me in plain words what went wrong."
 _MARKUP = re.compile(r"<(?=\|\w+\|>|/?tool(?:s|_call|_response)>)")
 
@@ -75,8 +76,8 @@ def _turns(messages: Sequence[Message], wants_json: bool) -> Iterable[tuple[str,
             statuses = {result.status for result in results}
             if "error" in statuses:
                 lines.append(_AFTER_ERRORS)
-            elif statuses == {"ok"} and not wants_json:
-                lines.append(_AFTER_RESULTS)
+            elif statuses == {"ok"}:
+                lines.append(_AFTER_RESULTS_IN_JSON if wants_json else _AFTER_RESULTS)
             yield "user", "\n".join(lines)
         for message in group:
             if isinstance(message, UserMessage):

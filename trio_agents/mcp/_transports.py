@@ -1,0 +1,92 @@
+"""The two ways to reach a server."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from os import PathLike, fspath
+from pathlib import Path
+from typing import IO, Any
+
+import trio
+
+from .._vocabulary.errors import DefinitionError
+from .._vocabulary.extras import needs_extra
+from ._connection import Transport
+
+with needs_extra("mcp"):
+    import httpx2
+    from mcp.client.stdio import StdioServerParameters, stdio_client
+    from mcp.client.streamable_http import streamable_http_client
+
+StrPath = str | PathLike[str]
+
+# The SDK's own limit, 1 MiB, is less than a screenshot.
+MAX_EVENT_BYTES = 64 * 1024 * 1024
+# The SDK would report these as if the tool itself had answered with an error.
+_REFUSED = (401, 403)
+_NOT_FROM_THE_SERVER = (429, 502, 503, 504)
+
+
+def stdio(
+    command: StrPath,
+    args: Sequence[StrPath],
+    env: Mapping[str, str] | None,
+    cwd: StrPath | None,
+    stderr: IO[Any] | int | None,
+) -> tuple[str, Transport]:
+    """A label and a transport. Arguments may hold secrets, so the label has none."""
+    if not all(isinstance(value, str) for value in (env or {}).values()):
+        raise DefinitionError("each value in env must be a string")
+    parameters = StdioServerParameters(
+        command=fspath(command),
+        args=[fspath(arg) for arg in args],
+        env=dict(env or {}),
+        cwd=None if cwd is None else fspath(cwd),
+    )
+    log: Any = stderr  # It goes straight to `open_process`.
+    return Path(command).name, lambda: stdio_client(parameters, log)
+
+
+def http(
+    url: str, headers: Mapping[str, str] | None, auth: httpx2.Auth | None
+) -> tuple[str, Transport]:
+    """A label and a transport. A path or a query may hold secrets, so the label has neither."""
+    try:
+        address = httpx2.URL(url)
+    except httpx2.InvalidURL:
+        address = httpx2.URL()
+    if address.scheme not in ("http", "https") or not address.host:
+        raise DefinitionError("an MCP server's url must start with http:// or https://")
+    sent = {name: value.strip() for name, value in (headers or {}).items()}
+    for name, value in sent.items():
+        # The HTTP library's own error would quote the value.
+        if not (value.isascii() and value.isprintable()):
+            raise DefinitionError(f"the header {name} has a control or non-ASCII character")
+    failures = _NOT_FROM_THE_SERVER if auth else _NOT_FROM_THE_SERVER + _REFUSED
+
+    async def check(response: httpx2.Response) -> None:
+        if response.request.method == "POST" and response.status_code in failures:
+            raise httpx2.TransportError(f"HTTP {response.status_code} {response.reason_phrase}")
+
+    def make_client() -> httpx2.AsyncClient:
+        return httpx2.AsyncClient(
+            headers=sent,
+            auth=auth,
+            timeout=None,  # The connection times each request, and counts progress as life.
+            limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
+            event_hooks={"response": [check]},
+        )
+
+    @asynccontextmanager
+    async def connect() -> AsyncIterator[Any]:
+        async with (
+            await trio.to_thread.run_sync(make_client) as client,  # It reads the CA bundle.
+            streamable_http_client(
+                url,
+                http_client=client,
+                max_sse_event_size=MAX_EVENT_BYTES,
+                keep_open_on_network_error=True,
+            ) as streams,
+        ):
+            yield streams
+
+    return address.netloc.decode(), connect
