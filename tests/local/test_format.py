@@ -13,6 +13,7 @@ from trio_agents import (
     DefinitionError,
     Image,
     ModelSettings,
+    OutputSpec,
     SystemMessage,
     ToolCall,
     ToolResultMessage,
@@ -95,6 +96,13 @@ def test_no_text_can_forge_a_turn():
 def test_a_users_image_is_refused():
     with pytest.raises(UnsupportedFeatureError, match="only text"):
         render([UserMessage(Image(b"x", "image/png"))], [], wants_json=False)
+
+
+@pytest.mark.parametrize(("status", "may_call"), [("ok", False), ("error", True)])
+def test_a_typed_answer_must_follow_calls_that_succeeded(status, may_call):
+    messages = [ToolResultMessage("1", "book", "", status), ToolResultMessage("2", "pay", "")]
+    request = ChatRequest(messages, tools=TOOLS, output=OutputSpec("Trip", {}))
+    assert ("tool_call" in grammar_for(request)) == may_call
 
 
 def test_tool_choice_narrows_the_grammar():

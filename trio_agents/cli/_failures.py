@@ -13,13 +13,15 @@ from .._vocabulary.errors import (
 )
 from ._terminal import one_line
 
+NOT_UNDONE = 4
+NOT_APPROVED = 5
 INTERRUPTED = 130
 PIPE_CLOSED = 141
 
 # The first match counts. Any other error is a bug, and keeps its traceback.
 _EXIT_CODES: tuple[tuple[type[BaseException], int], ...] = (
-    (CompensationError, 4),
-    (CommitUnknownError, 4),
+    (CompensationError, NOT_UNDONE),
+    (CommitUnknownError, NOT_UNDONE),
     (KeyboardInterrupt, INTERRUPTED),
     (BrokenPipeError, PIPE_CLOSED),
     (ModelError, 3),

@@ -3,10 +3,11 @@
 import json
 import os
 import sys
+from collections.abc import Sequence
 from typing import Any, TextIO
 
 from .._vocabulary import events
-from .._vocabulary.messages import ToolCall
+from .._vocabulary.messages import Message, ToolCall, ToolResultMessage
 from ._terminal import EscapeFilter, one_line
 
 _COLOURS = {"run": 36, "done": 32, "committed": 32, "failed": 31, "stop": 33, "undone": 35}
@@ -59,6 +60,14 @@ class Transcript:
             case events.IntermediateResponse() | events.FinalResponse():
                 self.end_line()
 
+    def note_what_stands(self, messages: Sequence[Message]) -> None:
+        """After a turn that did not commit, name the tools that nothing could undo."""
+        for message in messages:
+            if isinstance(message, ToolResultMessage) and message.status == "ok":
+                self.note("stands", f"{message.name} ran, and has no undo")
+            elif isinstance(message, ToolResultMessage) and message.status == "interrupted":
+                self.note("stopped", one_line(f"{message.name}: {message.text}"))
+
     def note(self, label: str, text: str) -> None:
         self.end_line()
         label_shown = f"{label:>10}"
@@ -66,8 +75,10 @@ class Transcript:
             label_shown = f"\x1b[{_COLOURS.get(label, _DIM)}m{label_shown}\x1b[0m"
         print(f"{label_shown}  {text}", file=self._notes, flush=True)
 
-    def end_line(self) -> None:
+    def end_line(self, *, anyway: bool = False) -> None:
         self._filter = EscapeFilter()
         if self._in_line:
             self._in_line = False
             print(file=sys.stdout, flush=True)
+        elif anyway:
+            print(file=self._notes, flush=True)

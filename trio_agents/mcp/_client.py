@@ -117,6 +117,11 @@ class MCPTools:
     async def __aexit__(self, *exception: object) -> None:
         await self._connection.close()
 
+    @property
+    def names(self) -> frozenset[str]:
+        """The server's own name for each tool that it has listed so far."""
+        return frozenset(self._ever_listed)
+
     def configure(self, name: str, /, **options: Unpack[ToolOptions]) -> None:
         """Give a remote tool the options of `@tool`, such as `approval` or `timeout`."""
         self._options[name] = self._options.get(name, {}) | options

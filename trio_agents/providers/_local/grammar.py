@@ -2,9 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from itertools import takewhile
+from typing import Any, cast
 
 from ..._vocabulary.errors import DefinitionError
+from ..._vocabulary.messages import Message, ToolResultMessage
 from ..._vocabulary.requests import ChatRequest, ToolSpec
 from .template import CLOSE_CALLS, OPEN_CALLS
 
@@ -17,9 +19,17 @@ _JSON_STYLE = {
 }
 
 
+def _calls_succeeded(messages: Sequence[Message]) -> bool:
+    latest = takewhile(lambda message: isinstance(message, ToolResultMessage), reversed(messages))
+    return {cast(ToolResultMessage, result).status for result in latest} == {"ok"}
+
+
 def offered_tools(request: ChatRequest) -> Sequence[ToolSpec]:
     """The tools that `tool_choice` leaves."""
     choice = request.settings.tool_choice
+    if choice in (None, "auto") and request.output and _calls_succeeded(request.messages):
+        # Left the choice between two kinds of JSON, the default model repeats its calls for ever.
+        return ()
     if choice in (None, "auto", "required"):
         return request.tools
     named = [tool for tool in request.tools if tool.name == choice]

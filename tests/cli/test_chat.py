@@ -1,0 +1,195 @@
+"""`trio-agents chat`, in a pipe and at a terminal."""
+
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from trio_agents import ModelError, ToolResultMessage, UserMessage
+from trio_agents.cli import _models, main
+from trio_agents.testing import Pause, tool_call
+
+ROOT = Path(__file__).parents[2]
+AIRLINE = [sys.executable, str(ROOT / "tests/mcp/airline.py")]
+
+
+def script(request):
+    """The model: the user's last word says what it does."""
+    said = [message.text for message in request.messages if isinstance(message, UserMessage)]
+    word, last = said[-1].split()[-1], request.messages[-1]
+    if isinstance(last, ToolResultMessage):
+        return [f"told {last.text}", Pause(600 if "slowly" in said[-1] else 0)]
+    if word.endswith(("book", "seats")):
+        return tool_call(word, flight="LH1")
+    return {
+        "fail": ModelError("down", status=500),
+        "slowly": ["thinking", Pause(600)],
+        "escapes": ["a\x1b]0;ti", "tle\x07b\x1b[", "2Jc\r"],
+    }.get(word, f"heard {said}")
+
+
+@pytest.fixture
+def chat(monkeypatch, tmp_path, capsys):
+    """Runs the command in this process, with `piped` as its input."""
+    monkeypatch.setattr(_models, "_echo", script)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+
+    def run(*options, piped=b""):
+        (tmp_path / "input").write_bytes(piped)
+        with (tmp_path / "input").open() as stdin:
+            monkeypatch.setattr(sys, "stdin", stdin)
+            return main(["chat", "--model", "scripted", *options]), *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def airline():
+    pytest.importorskip("mcp.client")
+    return subprocess.list2cmdline(AIRLINE)
+
+
+def test_each_piped_line_is_a_turn(chat, tmp_path):
+    code, out, _ = chat(piped=b"\xef\xbb\xbfone\r\n\r\n/clear\r\nescapes")
+    assert (code, out) == (0, "heard ['one']\nheard ['one', '/clear']\nabc\n")
+    assert not (tmp_path / "trio-agents").exists()
+
+
+def test_piped_text_joins_the_prompt(chat):
+    assert chat("Sum up:", piped=b"a\nb\n")[:2] == (0, "heard ['Sum up:\\n\\na\\nb']\n")
+
+
+def test_an_error_ends_a_pipe(chat):
+    code, out, err = chat(piped=b"one\nfail\nthree\n")
+    assert (code, out) == (3, "heard ['one']\n") and err.endswith("HTTP 500: down\n")
+
+
+def test_named_conversations_are_saved(chat):
+    chat("one", "-c", "trip")
+    chat("other", "-c", "work")
+    assert chat("two", "-c", "trip")[1] == "heard ['one', 'two']\n"
+
+
+def test_in_a_pipe_only_allowed_tools_run(chat, airline):
+    code, out, err = chat("--mcp", airline, "--allow", "sea*", piped=b"book\nseats\n")
+    assert code == 5 and "--allow book" in err
+    assert out.endswith("told seats: []\n")
+
+
+def test_a_file_of_servers(chat, airline, tmp_path, monkeypatch):
+    monkeypatch.setenv("SCRIPT", AIRLINE[1])
+    server = {"command": AIRLINE[0], "args": ["${SCRIPT}"], "env": {"PORT": 1}, "other": True}
+    servers = {"a": server, "b": server, "off": {"command": "absent", "disabled": True}}
+    file = tmp_path / "my servers.JSON"
+    file.write_text(json.dumps({"mcpServers": servers}), encoding="utf-16")
+    code, out, _ = chat("--mcp", str(file), "--allow", "*", piped=b"a_book\na_seats\nb_seats\n")
+    assert code == 0 and out.endswith("told seats: ['LH1']\ntold seats: []\n")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("{", "cannot be read"),
+        ("[]", "mcpServers"),
+        ('{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "args"),
+        ('{"mcpServers": {"a": {}}}', "either a command or"),
+        ('{"mcpServers": {"a": {"command": "${NO_SUCH_NAME}"}}}', "NO_SUCH_NAME"),
+    ],
+)
+def test_a_bad_file_of_servers(chat, tmp_path, text, message):
+    (tmp_path / "mcp.json").write_text(text)
+    code, _, err = chat("--mcp", str(tmp_path / "mcp.json"))
+    assert code == 2 and message in err
+
+
+@pytest.mark.parametrize(("rule", "message"), [("book", "such as"), ("a=b(c)", "no MCP server")])
+def test_a_bad_undo_rule(chat, rule, message):
+    code, _, err = chat("--undo", rule)
+    assert code == 2 and message in err
+
+
+class Screen:
+    def __init__(self, process, descriptor):
+        self.process, self.descriptor, self.unread = process, descriptor, b""
+
+    def expect(self, text):
+        """Wait for `text`, and return what came before it."""
+        while text.encode() not in self.unread:
+            assert select.select([self.descriptor], [], [], 60)[0], self.unread
+            self.unread += os.read(self.descriptor, 4096)
+        before, _, self.unread = self.unread.partition(text.encode())
+        return before.decode()
+
+    def type(self, text):
+        os.write(self.descriptor, text.encode())
+
+
+@contextmanager
+def at_terminal(*options, stdin=None):
+    program = (
+        "import signal, sys; from tests.cli.test_chat import _models, main, script\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "_models._echo = script; sys.exit(main())"
+    )
+    ours, theirs = pytest.importorskip("pty").openpty()
+    with subprocess.Popen(
+        [sys.executable, "-c", program, "chat", "--model", "scripted", *options],
+        stdin=stdin or theirs,
+        stdout=theirs,
+        stderr=theirs,
+        cwd=ROOT,
+        env={**os.environ, "NO_COLOR": "1"},
+    ) as process:
+        try:
+            yield Screen(process, ours)
+        finally:
+            process.kill()
+            os.close(ours)
+            os.close(theirs)
+
+
+def test_ctrl_c_stops_the_turn_and_the_chat_goes_on():
+    with at_terminal() as screen:
+        screen.type("fail\nslowly\n")
+        assert "HTTP 500" in screen.expect("thinking")
+        screen.process.send_signal(signal.SIGINT)
+        screen.expect("stopping this turn")
+        screen.type("again\n/clear\nafresh\n/exit\n")
+        screen.expect("heard ['slowly', 'again']")
+        screen.expect("heard ['afresh']")
+        assert screen.process.wait(60) == 0
+
+
+def test_ctrl_c_ends_a_pipe():
+    with at_terminal(stdin=subprocess.PIPE) as screen:
+        os.write(screen.process.stdin.fileno(), b"slowly\nnext\n")
+        screen.expect("thinking")
+        screen.process.send_signal(signal.SIGINT)
+        assert screen.process.wait(60) == 130
+
+
+def test_it_asks_first_and_ctrl_c_shows_the_undoing(airline):
+    with at_terminal("--mcp", airline, "--undo", "book=cancel(seat)", "--allow", "seats") as screen:
+        screen.type("book\n")
+        assert 'book(flight="LH1")' in screen.expect("Run it?")
+        screen.type("\n")
+        screen.expect("told The user denied")
+        screen.type("book\n")
+        screen.expect("Run it?")
+        screen.process.send_signal(signal.SIGINT)
+        screen.expect("\n> ")
+        screen.type("slowly book\n")
+        screen.expect("Run it?")
+        screen.type("y\n")
+        screen.expect('told {"seat":"LH1"}')
+        screen.process.send_signal(signal.SIGINT)
+        screen.expect('undone  book(flight="LH1")')
+        screen.type("seats\n\x04")
+        screen.expect("told seats: []")
+        assert screen.process.wait(60) == 0

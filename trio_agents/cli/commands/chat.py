@@ -1,0 +1,74 @@
+"""Chat with a model, MCP servers' tools and your documents.
+
+Ctrl-C stops a turn and undoes it, and the chat goes on. In a pipe each line is a turn; with a
+PROMPT there is one turn, and piped text is added to it. Only answers go to stdout.
+"""
+
+import argparse
+import os
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import trio
+
+from ... import Agent, Limits, UsageError, stores
+from .._chat import Chat
+from .._mcp_options import add_mcp_arguments, chosen_servers
+from .._models import add_model_arguments, chosen_model
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="answer this, and exit")
+    add_model_arguments(parser)
+    parser.add_argument("--system", metavar="TEXT", help="instructions for the model")
+    add_mcp_arguments(parser)
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="TOOL",
+        help="run this tool without asking; takes patterns such as 'read_*'",
+    )
+    parser.add_argument(
+        "-c", "--conversation", metavar="NAME", help="save under this name, or go on with it"
+    )
+    parser.add_argument(
+        "--store",
+        type=Path,
+        metavar="FILE",
+        help="where conversations are saved (default: ~/.local/share/trio-agents/chat.db)",
+    )
+
+
+def _store(args: argparse.Namespace) -> "stores.MemoryStore | stores.SQLiteStore":
+    if args.store is not None:
+        return stores.SQLiteStore(args.store)
+    if args.conversation is None:
+        return stores.MemoryStore()
+    folder = Path(os.environ.get("XDG_DATA_HOME") or Path.home() / ".local/share", "trio-agents")
+    folder.mkdir(0o700, parents=True, exist_ok=True)
+    return stores.SQLiteStore(folder / "chat.db")
+
+
+async def _chat(args: argparse.Namespace) -> int:
+    chat = Chat(args.conversation or "chat", args.allow, args.prompt)
+    store = _store(args)
+    async with AsyncExitStack() as stack:
+        # The model is opened last, so that a mistake in an option does not wait for it to load.
+        await stack.enter_async_context(store)
+        servers = await stack.enter_async_context(chosen_servers(args))
+        agent = Agent(
+            await stack.enter_async_context(chosen_model(args)),
+            system=args.system,
+            tools=servers,
+            store=store,
+            approver=chat.approve,
+            limits=Limits(tool_concurrency=1),  # One question at a time.
+        )
+        return await chat.run(agent)
+
+
+def run(args: argparse.Namespace) -> int:
+    if any(text is not None and not text.strip() for text in (args.prompt, args.conversation)):
+        raise UsageError("the prompt or the conversation's name is empty")
+    return trio.run(_chat, args)
