@@ -1,0 +1,59 @@
+"""Index a folder of text, Markdown, HTML, PDF and DOCX files.
+
+Running it again embeds only what has changed, and removes the files that were deleted.
+If a file cannot be read, it is named, the rest go on, and the exit code is 1.
+"""
+
+import argparse
+import errno
+import os
+import sys
+
+import trio
+
+from ... import rag
+from ..._vocabulary.extras import needs_extra
+from .._terminal import one_line
+from ._knowledge import add_index_arguments, chosen_index
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder")
+    add_index_arguments(parser)
+    parser.add_argument(
+        "--collection",
+        metavar="NAME",
+        help="what the index knows the folder by, so that it can move (default: its absolute path)",
+    )
+
+
+async def _ingest(args: argparse.Namespace) -> "rag.IngestReport":
+    with needs_extra("rag"):
+        from tqdm import tqdm
+
+    def show(report: "rag.IngestReport") -> None:
+        bar.total = report.total
+        bar.update(report.done - bar.n)
+
+    async with chosen_index(args, create=True) as index:
+        seconds = 0.1 if sys.stderr.isatty() else 10  # A log needs fewer lines.
+        with tqdm(desc="Indexing", unit=" files", mininterval=seconds, miniters=0) as bar:
+            return await rag.ingest(args.folder, index, collection=args.collection, progress=show)
+
+
+def run(args: argparse.Namespace) -> int:
+    if not os.path.isdir(os.path.expanduser(args.folder)):  # Before an empty index is made.
+        raise NotADirectoryError(errno.ENOTDIR, "There is no such folder", args.folder)
+    report = trio.run(_ingest, args)
+    for label, causes in (("Skipped", report.skipped), ("Note on", report.warnings)):
+        for path, cause in sorted(causes.items()):
+            print(one_line(f"{label} {path}: {cause}"), file=sys.stderr)
+    if not report.total:
+        print("The folder has no documents, so nothing was changed.", file=sys.stderr)
+    print(
+        f"{len(report.added)} added, {len(report.updated)} updated, "
+        f"{len(report.unchanged)} unchanged, {len(report.removed)} removed, "
+        f"{len(report.skipped)} skipped, {len(report.ignored)} of other types; "
+        f"{report.passages} passages written"
+    )
+    return 1 if report.skipped else 0

@@ -1,0 +1,337 @@
+"""What every index does. A database only keeps rows, and ranks them."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from inspect import isawaitable
+from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar
+
+import trio
+from attrs import evolve, frozen
+
+from .._offload import require_async
+from .._vocabulary.errors import DefinitionError, FormatError, ModelError, UsageError
+from .._vocabulary.json import dumps, loads, mend_surrogates
+from .._vocabulary.results import Content, Invocation
+from ._embedding import Embedder, searchable_text
+from ._filters import Conditions, Filter, Scalar, attributes_of, checked_text, conditions_of
+from ._fusion import fuse_keys
+from ._keywords import query_terms, terms
+from ._local import LocalEmbeddings
+from ._stages import Query, Retriever, as_query, shortened
+from ._vectors import Vector, unit_vectors
+
+T = TypeVar("T")
+Mode: TypeAlias = Literal["hybrid", "vectors", "keywords"]
+Ranking: TypeAlias = list[tuple[int, float]]
+
+FORMAT_VERSION = 1
+MAX_TOP = 1000
+MAX_ID_CHARACTERS = 500
+_FUSION_DEPTH = 50
+_PASSAGES_PER_REQUEST = 1024
+
+
+@frozen
+class Document:
+    """A file's passages. Its `version` changes whenever they would."""
+
+    path: str
+    version: str
+    passages: Sequence[Content]
+
+
+@frozen
+class Row:
+    """A passage as it is stored. `digest` names the text that was embedded."""
+
+    id: str
+    text: str
+    source: str | None
+    metadata: str
+    digest: bytes
+    attributes: Mapping[str, Sequence[Scalar]]
+    terms: str
+    collection: str | None = None
+    document: str | None = None
+    version: str | None = None
+
+
+class Tables(Protocol):
+    """An index's tables, inside one transaction. Every method blocks. Rows have numbers."""
+
+    def settings(self) -> dict[str, str]:
+        """Empty if the tables are not there."""
+
+    def create(self, settings: Mapping[str, str]) -> None: ...
+    def set_dimensions(self, dimensions: int) -> None: ...
+    def insert(self, rows: Sequence[Row], vectors: Mapping[bytes, Vector]) -> None: ...
+    def delete(self, ids: Sequence[str] | None, conditions: Conditions) -> int: ...
+    def delete_documents(self, collection: str, paths: Sequence[str]) -> None: ...
+    def count(self, conditions: Conditions) -> int: ...
+    def vectors(self, digests: Sequence[bytes]) -> dict[bytes, Vector]: ...
+    def versions(self, collection: str) -> Iterable[tuple[str, str, int]]:
+        """Each document's path and version, and how many passages it has now."""
+
+    def nearest(self, vector: Vector, top: int, conditions: Conditions) -> Ranking: ...
+    def matching(self, words: Sequence[str], top: int, conditions: Conditions) -> Ranking: ...
+    def fetch(self, numbers: Sequence[int]) -> Iterable[tuple[int, str, str, str | None, str]]:
+        """Each row's number, id, text, source and metadata."""
+
+
+def storable(text: str) -> str:
+    """PostgreSQL refuses NUL, and UTF-8 has no half of a surrogate pair."""
+    return (text if text.isascii() else mend_surrogates(text)).replace("\0", " ")
+
+
+def _digest(value: object) -> bytes:
+    return hashlib.blake2b(dumps(value), digest_size=16).digest()
+
+
+def _row_of(content: Content) -> Row:
+    if not isinstance(content, Content):
+        raise DefinitionError(f"an index holds Content, not {type(content).__name__}")
+    source = None if content.source is None else checked_text(content.source, "a source")
+    attributes = attributes_of(content.metadata, source)
+    id = content.id or _digest([content.text, sorted(attributes.items())]).hex()
+    if len(checked_text(id, "an id")) > MAX_ID_CHARACTERS:
+        raise DefinitionError(f"an id has at most {MAX_ID_CHARACTERS} characters")
+    text, metadata = searchable_text(content), dumps(content.metadata).decode()
+    words = " ".join(terms(text))
+    return Row(id, storable(content.text), source, metadata, _digest(text), attributes, words)
+
+
+def _check_search(top: int, mode: str) -> None:
+    if not 0 < top <= MAX_TOP:
+        raise DefinitionError(f"top must be from 1 to {MAX_TOP}, not {top}")
+    if mode not in ("hybrid", "vectors", "keywords"):
+        raise DefinitionError(f"mode is 'hybrid', 'vectors' or 'keywords', not {mode!r}")
+
+
+class Index(ABC):
+    """Passages that can be searched by meaning and by keyword. An index is itself a retriever.
+
+    It opens on first use, and `async with` closes it. Each write is atomic: if it is cancelled,
+    it has happened wholly or not at all.
+    """
+
+    def __init__(self, embedder: Embedder | None, *, create: bool = True) -> None:
+        self.embedder = LocalEmbeddings() if embedder is None else embedder
+        require_async("embedder", self.embedder, "embed")
+        if not isinstance(getattr(self.embedder, "name", None), str):
+            raise DefinitionError("an embedder needs a name, for the index to record")
+        if hasattr(self.embedder, "embed_query"):
+            require_async("embedder", self.embedder, "embed_query")
+        self._create = create
+        self._ready = False
+        self._dimensions: int | None = None
+
+    @abstractmethod
+    async def _transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
+        """Run `work` in one transaction, off the loop."""
+
+    @abstractmethod
+    async def aclose(self) -> None:
+        """Close the database, but not the embedder. Never raises `Cancelled`."""
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._open()
+        except BaseException:
+            await self.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def _open(self) -> None:
+        def set_up(tables: Tables) -> dict[str, str]:
+            if not tables.settings():  # Another process may have come first.
+                tables.create({"format": str(FORMAT_VERSION), "embedder": self.embedder.name})
+            return tables.settings()
+
+        if self._ready:
+            return
+        settings = await self._transact(lambda tables: tables.settings())
+        if not settings and not self._create:
+            raise FormatError(f"{self!r} holds no index")
+        settings = settings or await self._transact(set_up, write=True)
+        if settings.get("format") != str(FORMAT_VERSION):
+            raise FormatError(
+                f"{self!r} has format {settings.get('format')}, "
+                f"and this release reads only format {FORMAT_VERSION}"
+            )
+        if settings.get("embedder") != self.embedder.name:
+            raise FormatError(
+                f"{self!r} was built with the embedder {settings.get('embedder')!r}, not "
+                f"{self.embedder.name!r}; use that one, or build a new index"
+            )
+        self._ready = True
+
+    def _fits(self, tables: Tables, vector: Vector) -> bool:
+        """Whether the index has had vectors yet. Raises if they are of another size."""
+        if self._dimensions is None and (stored := tables.settings().get("dimensions")):
+            self._dimensions = int(stored)
+        if self._dimensions not in (None, len(vector)):
+            raise FormatError(
+                f"{self!r} holds vectors of {self._dimensions} dimensions, "
+                f"but {self.embedder.name} now gives {len(vector)}"
+            )
+        return self._dimensions is not None
+
+    async def upsert(self, contents: Iterable[Content]) -> list[str]:
+        """Add passages, or replace those with the same `id`, and return their ids.
+
+        A passage with no id gets one from its text, source and metadata. Text that the index
+        already holds is not embedded again.
+        """
+        contents = list(contents)
+        rows = await trio.to_thread.run_sync(lambda: [_row_of(each) for each in contents])
+        await self._write(rows, contents)
+        return [row.id for row in rows]
+
+    async def _replace(self, collection: str, documents: Sequence[Document]) -> None:
+        def rows() -> list[Row]:
+            return [
+                evolve(
+                    _row_of(passage),
+                    id=_digest([collection, document.path, position]).hex(),
+                    collection=collection,
+                    document=document.path,
+                    version=f"{document.version}:{len(document.passages)}",
+                )
+                for document in documents
+                for position, passage in enumerate(document.passages)
+            ]
+
+        if documents:
+            passages = [passage for document in documents for passage in document.passages]
+            paths = [document.path for document in documents]
+            await self._write(await trio.to_thread.run_sync(rows), passages, collection, paths)
+
+    async def _versions(self, collection: str) -> dict[str, str]:
+        """Each document's version, or `""` if some of its passages have been deleted since."""
+        await self._open()
+        found = await self._transact(lambda tables: list(tables.versions(collection)))
+        return {
+            path: version.removesuffix(f":{count}") if version.endswith(f":{count}") else ""
+            for path, version, count in found
+        }
+
+    async def _write(
+        self,
+        rows: Sequence[Row],
+        contents: Sequence[Content],
+        collection: str = "",
+        replaced: Sequence[str] = (),
+    ) -> None:
+        await self._open()
+        wanted = {row.digest: content for row, content in zip(rows, contents, strict=True)}
+        vectors = await self._transact(lambda tables: tables.vectors(list(wanted)))
+        missing = [digest for digest in wanted if digest not in vectors]
+        for start in range(0, len(missing), _PASSAGES_PER_REQUEST):
+            digests = missing[start : start + _PASSAGES_PER_REQUEST]
+            texts = [storable(searchable_text(wanted[digest])) for digest in digests]
+            answer = await self.embedder.embed(texts)
+            units = await trio.to_thread.run_sync(unit_vectors, answer, len(texts))
+            vectors.update(zip(digests, units, strict=True))
+
+        def write(tables: Tables) -> None:
+            sizes = {len(vector): vector for vector in vectors.values()}
+            if not all([self._fits(tables, vector) for vector in sizes.values()]):  # noqa: C419
+                if len(sizes) > 1:
+                    raise ModelError(f"the embedder gave vectors of the sizes {sorted(sizes)}")
+                tables.set_dimensions(*sizes)
+            latest = {row.id: row for row in rows}
+            tables.delete_documents(collection, replaced)
+            tables.delete(list(latest), {})
+            tables.insert(list(latest.values()), vectors)
+
+        await self._transact(write, write=True)
+
+    async def delete(self, ids: Iterable[str] | None = None, *, where: Filter | None = None) -> int:
+        """Delete the passages that have one of `ids` and match `where`, and return how many."""
+        conditions = conditions_of(where)
+        if ids is None and not conditions:
+            raise DefinitionError("delete needs ids, or a filter that is not empty")
+        listed = [ids] if isinstance(ids, str) else ids
+        chosen = None if listed is None else [checked_text(id, "an id") for id in listed]
+        await self._open()
+        return await self._transact(lambda tables: tables.delete(chosen, conditions), write=True)
+
+    async def count(self, *, where: Filter | None = None) -> int:
+        """How many passages match."""
+        conditions = conditions_of(where)
+        await self._open()
+        return await self._transact(lambda tables: tables.count(conditions))
+
+    async def search(
+        self, query: str, *, top: int = 5, where: Filter | None = None, mode: Mode = "hybrid"
+    ) -> list[Content]:
+        """The best passages among those that match `where`. Any text is a safe query."""
+        _check_search(top, mode)
+        conditions, text = conditions_of(where), storable(shortened(query))
+        await self._open()
+        if not text.strip():
+            return []
+        vector = None if mode == "keywords" else await self._embed_query(text)
+        words = [] if mode == "vectors" else query_terms(text)
+        depth = max(top, _FUSION_DEPTH) if mode == "hybrid" else top
+
+        def find(tables: Tables) -> list[Content]:
+            rankings = []
+            if vector is not None and self._fits(tables, vector):
+                rankings.append(tables.nearest(vector, depth, conditions))
+            if words:
+                rankings.append(tables.matching(words, depth, conditions))
+            if mode == "hybrid":
+                rankings = [fuse_keys([number for number, _ in each] for each in rankings)]
+            scores = dict(rankings[0][:top]) if rankings else {}
+            found = {
+                number: Content(text, source=source, score=scores[number], metadata=loads(m), id=id)
+                for number, id, text, source, m in tables.fetch(list(scores))
+            }
+            return [found[number] for number in scores]
+
+        return await self._transact(find)
+
+    async def _embed_query(self, text: str) -> Vector:
+        own = getattr(self.embedder, "embed_query", None)
+        vector: Vector = unit_vectors(
+            [await own(text)] if own else await self.embedder.embed([text]), 1
+        )[0]
+        return vector
+
+    async def __call__(self, query: str, /) -> list[Content]:
+        return await self.search(query)
+
+    def retriever(
+        self,
+        *,
+        top: int = 5,
+        where: Filter | Callable[[Invocation], Filter | Awaitable[Filter]] | None = None,
+        mode: Mode = "hybrid",
+    ) -> Retriever:
+        """`search` with these options. `where` may be a function of the call's invocation."""
+        _check_search(top, mode)
+        if not callable(where):
+            conditions_of(where)
+
+        async def search_index(query: Query, /) -> list[Content]:
+            chosen = await _filter_for(query, where) if callable(where) else where
+            return await self.search(query, top=top, where=chosen, mode=mode)
+
+        return search_index
+
+
+async def _filter_for(query: str, where: Callable[[Invocation], Any]) -> Filter:
+    """Whatever goes wrong here, nothing is searched."""
+    if (invocation := as_query(query).invocation) is None:
+        raise UsageError("this retriever's filter depends on the invocation, so it needs a call")
+    chosen = where(invocation)
+    if isawaitable(chosen):
+        chosen = await chosen
+    if not isinstance(chosen, Mapping):
+        raise UsageError(f"the filter function must return a dict, not {type(chosen).__name__}")
+    return chosen

@@ -1,0 +1,142 @@
+"""An index in PostgreSQL. psycopg's async API needs asyncio, so the blocking one is threaded."""
+
+import re
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import trio
+
+from .._vocabulary.errors import DefinitionError, StoreError
+from .._vocabulary.extras import needs_extra
+from ._embedding import Embedder
+from ._index import Index, Tables
+from ._postgres_tables import PostgresTables
+from ._retrieval import require_positive
+
+with needs_extra("postgres"):
+    import psycopg
+    from psycopg.conninfo import conninfo_to_dict
+
+T = TypeVar("T")
+
+_STOP_SECONDS = 5.0
+_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off"
+# Writers take turns, so that two versions of a document cannot mix.
+_WRITE = "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(hashtext('rag {}'))"
+
+
+class _Transaction:
+    """One thread runs it, and another may stop it."""
+
+    def __init__(self) -> None:
+        self.connection: psycopg.Connection[Any] | None = None
+        self.stopped = False
+        self.lock = threading.Lock()
+
+    def check(self) -> None:
+        if self.stopped:
+            raise StoreError("the transaction was cancelled")
+
+    def stop(self) -> None:
+        # The server ignores a request to cancel that comes between two statements.
+        deadline = time.monotonic() + _STOP_SECONDS
+        while time.monotonic() < deadline:
+            with self.lock, suppress(psycopg.Error):
+                if self.connection is None:
+                    return
+                self.connection.cancel_safe(timeout=_STOP_SECONDS)
+            time.sleep(0.01)
+
+
+class PostgresIndex(Index):
+    """An index in the tables `{name}_passages` and `{name}_settings`, on pgvector 0.8 or later.
+
+    At most `connections` are open at once. `create=False` makes no new index.
+    """
+
+    def __init__(
+        self,
+        dsn: str,
+        embedder: Embedder | None = None,
+        *,
+        name: str = "rag",
+        connections: int = 4,
+        create: bool = True,
+    ) -> None:
+        super().__init__(embedder, create=create)
+        require_positive(connections=connections)
+        if not re.fullmatch("[a-z][a-z0-9_]{0,39}", name):
+            raise DefinitionError("an index's name is up to 40 of a-z, 0-9 and _, a letter first")
+        try:
+            given = conninfo_to_dict(dsn)
+        except psycopg.Error:
+            given = None
+        if given is None:
+            raise DefinitionError("the dsn is neither a postgresql:// URL nor key=value pairs")
+        self._settings: dict[str, Any] = {"connect_timeout": 10, **given, "client_encoding": "UTF8"}
+        self._name = name
+        self._slots = trio.CapacityLimiter(connections)
+        self._idle: list[psycopg.Connection[Any]] = []
+
+    def __repr__(self) -> str:
+        return f"PostgresIndex({self._settings.get('dbname', '')!r}, name={self._name!r})"
+
+    def _begin(self, transaction: _Transaction, statement: str) -> "psycopg.Connection[Any]":
+        """The server may have dropped an idle connection, and then the next one is tried."""
+        while True:
+            try:
+                connection, fresh = self._idle.pop(), False
+            except IndexError:
+                connection, fresh = psycopg.connect(autocommit=True, **self._settings), True
+            with transaction.lock:
+                transaction.connection = connection
+            transaction.check()
+            try:
+                connection.execute(statement)
+                return connection
+            except psycopg.OperationalError:
+                if fresh or not connection.broken:
+                    raise
+                with transaction.lock:
+                    connection.close()
+
+    def _run(self, transaction: _Transaction, work: Callable[[Tables], T], write: bool) -> T:
+        committed = False
+        try:
+            transaction.check()
+            connection = self._begin(transaction, _WRITE.format(self._name) if write else _READ)
+            result = work(PostgresTables(connection, self._name, transaction.check))
+            transaction.check()
+            connection.execute("COMMIT")
+            committed = True
+            return result
+        except psycopg.Error as error:
+            raise StoreError(f"{self!r} failed: {error}") from error
+        finally:
+            with transaction.lock:
+                used, transaction.connection = transaction.connection, None
+                if used is not None and committed and not transaction.stopped:
+                    self._idle.append(used)
+                elif used is not None:
+                    used.close()
+
+    async def _transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
+        transaction = _Transaction()
+        async with self._slots:
+            try:
+                return await trio.to_thread.run_sync(
+                    self._run, transaction, work, write, abandon_on_cancel=True
+                )
+            finally:
+                transaction.stopped = True
+                if transaction.connection is not None:
+                    with trio.move_on_after(_STOP_SECONDS, shield=True):
+                        await trio.to_thread.run_sync(transaction.stop, abandon_on_cancel=True)
+
+    async def aclose(self) -> None:
+        self._ready, self._dimensions = False, None
+        while self._idle:
+            self._idle.pop().close()

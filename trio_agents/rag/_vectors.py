@@ -1,0 +1,90 @@
+"""Unit vectors, and exact search among them."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeAlias
+
+from .._vocabulary.errors import ModelError
+from .._vocabulary.extras import needs_extra
+
+with needs_extra("rag"):
+    import numpy as np
+    from numpy.typing import NDArray
+
+Vector: TypeAlias = NDArray[np.float32]
+
+_STORED = np.dtype("<f4")
+
+
+def unit_vectors(answer: Sequence[Sequence[float]], count: int) -> Vector:
+    """What an embedder gave, scaled so that a dot product is a cosine."""
+    try:
+        rows = np.asarray(answer, _STORED)
+    except (ValueError, TypeError):
+        raise ModelError("the embedder's vectors are not numbers, or differ in size") from None
+    if rows.ndim != 2 or len(rows) != count or not rows.size:
+        raise ModelError(f"the embedder gave an array of shape {rows.shape} for {count} texts")
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    if not np.isfinite(lengths).all():
+        raise ModelError("the embedder gave a vector that is not finite")
+    lengths[lengths == 0] = 1
+    units: Vector = rows / lengths[:, None]
+    return units
+
+
+def as_vector(values: Sequence[float]) -> Vector:
+    return np.array(values, _STORED)
+
+
+def to_bytes(vector: Vector) -> bytes:
+    return vector.astype(_STORED, copy=False).tobytes()
+
+
+def from_bytes(data: bytes) -> Vector:
+    return np.frombuffer(data, _STORED)
+
+
+class Matrix:
+    """Vectors in one block of memory, each with its row's number. The numbers ascend."""
+
+    def __init__(self) -> None:
+        self._numbers = np.empty(0, np.int64)
+        self._rows = np.empty((0, 0), np.float32)
+        self._size = 0
+
+    @property
+    def last(self) -> int:
+        return int(self._numbers[self._size - 1]) if self._size else 0
+
+    def extend(self, rows: Iterable[tuple[int, bytes]], count: int) -> None:
+        """Add `count` rows, whose numbers are above `last`."""
+        for number, data in rows:
+            vector = from_bytes(data)
+            if (size := self._size) == len(self._numbers):
+                room = size + max(count, size // 4)
+                grown = np.empty((room, len(vector)), np.float32)
+                if size:
+                    grown[:size] = self._rows
+                self._numbers, self._rows = np.resize(self._numbers, room), grown
+            self._numbers[size], self._rows[size] = number, vector
+            self._size += 1
+
+    def keep(self, numbers: Iterable[int]) -> None:
+        kept = np.isin(self._numbers[: self._size], np.fromiter(numbers, np.int64)).nonzero()[0]
+        self._numbers, self._rows, self._size = self._numbers[kept], self._rows[kept], len(kept)
+
+    def nearest(
+        self, vector: Vector, top: int, among: Iterable[int] | None
+    ) -> list[tuple[int, float]]:
+        if not self._size:
+            return []
+        numbers, rows = self._numbers[: self._size], self._rows[: self._size]
+        if among is None:
+            scores = rows @ vector
+        else:
+            chosen = numbers.searchsorted(np.sort(np.fromiter(among, np.int64)))
+            few = len(chosen) < self._size // 4  # Copying a row costs more than scoring it.
+            numbers = numbers[chosen]
+            scores = rows[chosen] @ vector if few else (rows @ vector)[chosen]
+        best = np.sort(scores.argpartition(-min(top, len(scores)))[-top:]) if len(scores) else []
+        pairs = zip(numbers[best].tolist(), scores[best].tolist(), strict=True)
+        return sorted(pairs, key=lambda pair: -pair[1])
