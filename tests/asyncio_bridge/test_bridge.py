@@ -1,12 +1,12 @@
 import asyncio
 import contextvars
-import functools
 import threading
 import time
 
 import pytest
 import trio
 
+from tests.asyncio_bridge.support import BOOK, FOREVER, Seats, in_asyncio
 from tests.support.openai_chat import answer
 from tests.support.server import serve
 from tests.support.trips import MODES, Ledger, assert_valid, said, statuses
@@ -27,45 +27,6 @@ from trio_agents.events import FinalResponse, PartialResponse, ToolCompensated, 
 from trio_agents.providers import OpenAIChat
 from trio_agents.stores import MemoryStore
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
-
-FOREVER = Pause(3600)
-BOOK = tool_call("book", item="a")
-
-
-def in_asyncio(test):
-    @functools.wraps(test)
-    def run(**arguments):
-        asyncio.run(asyncio.wait_for(test(**arguments), 60))
-
-    return run
-
-
-class Seats:
-    """Its tool and its compensator work only on the loop that made it."""
-
-    def __init__(self, seconds=0.0, undo_fails=False):
-        self.booked, self.undone = [], []
-        self.started, self.undoing = asyncio.Event(), asyncio.Event()
-        loop = asyncio.get_running_loop()
-
-        @tool
-        async def book(item: str) -> str:
-            assert asyncio.get_running_loop() is loop
-            self.started.set()
-            await asyncio.sleep(seconds)
-            self.booked.append(item)
-            return f"booked {item}"
-
-        @book.compensate
-        async def unbook(result: str, item: str) -> None:
-            assert asyncio.get_running_loop() is loop
-            self.undoing.set()
-            await asyncio.sleep(min(seconds, 0.02))
-            if undo_fails:
-                raise OSError("cannot unbook")
-            self.undone.append(item)
-
-        self.book = book
 
 
 def history_of(agent):

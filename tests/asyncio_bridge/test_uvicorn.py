@@ -1,0 +1,91 @@
+import asyncio
+import socket
+from contextlib import asynccontextmanager
+
+import httpx
+import pytest
+
+fastapi = pytest.importorskip("fastapi")
+uvicorn = pytest.importorskip("uvicorn")
+pytest.importorskip("hypercorn")
+
+from fastapi.responses import StreamingResponse  # noqa: E402
+
+from tests.asyncio_bridge.support import BOOK, FOREVER, Seats, in_asyncio  # noqa: E402
+from tests.web.support import asides, body_for, events_in  # noqa: E402
+from trio_agents.asyncio import AsyncioAgent  # noqa: E402
+from trio_agents.testing import ScriptedModel  # noqa: E402
+from trio_agents.web import AgentApp  # noqa: E402
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.005)
+
+
+@asynccontextmanager
+async def site(*answers):
+    seats, app = Seats(seconds=0.01), fastapi.FastAPI()
+    agent = AsyncioAgent(ScriptedModel(*answers), tools=[seats.book])
+
+    async def auth(request):
+        await asyncio.sleep(0)
+        return "ada"
+
+    @app.post("/ask")
+    async def ask():
+        return (await agent.run("go")).output
+
+    @app.post("/text")
+    async def text():
+        async def pieces():
+            async with agent.stream_text("go") as stream:
+                async for piece in stream:
+                    yield piece
+
+        return StreamingResponse(pieces())
+
+    app.mount("/agent", AgentApp(agent, auth=auth))
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            async with httpx.AsyncClient(base_url=url, trust_env=False, verify=False) as client:
+                yield client, seats
+        finally:
+            server.should_exit = True
+            await serving
+
+
+def post(client, path):
+    mounted = path.startswith("/agent")
+    return client.post(path, json=body_for(path.removeprefix("/agent")) if mounted else None)
+
+
+@pytest.mark.parametrize("path", ["/ask", "/text", "/agent/run", "/agent/ai-sdk"])
+@in_asyncio
+async def test_a_request_is_answered(path, caplog):
+    async with site(BOOK, "done") as (client, seats):
+        assert "done" in (await post(client, path)).text
+    assert (seats.booked, seats.undone, caplog.text) == (["a"], [], "")
+
+
+@pytest.mark.parametrize("path", ["/text", "/agent/run", "/agent/ag-ui"])
+@in_asyncio
+async def test_a_disconnect_undoes(path, caplog):
+    async with site(BOOK, FOREVER) as (client, seats):
+        request = asyncio.create_task(post(client, path))
+        await seats.started.wait()
+        request.cancel()
+        await until(lambda: seats.undone)
+    assert (seats.booked, seats.undone, caplog.text) == (["a"], ["a"], "")
+
+
+@in_asyncio
+async def test_stop_on_a_mounted_app():
+    async with site(BOOK, FOREVER) as (client, seats):
+        request = asyncio.create_task(post(client, "/agent/ag-ui"))
+        await seats.started.wait()
+        await client.post("/agent/stop", json={"conversation": "c"})
+        assert len(asides(events_in((await request).text), "tool-undone")) == 1

@@ -1,0 +1,341 @@
+import json
+
+import attrs
+import httpx
+import pytest
+import trio
+import trio.testing
+
+from tests.support.trips import Ledger, assert_valid, statuses
+from tests.web.support import (
+    BOOK,
+    FOREVER,
+    PATHS,
+    STREAMS,
+    asides,
+    body_for,
+    events_in,
+    served,
+    until,
+)
+from trio_agents import Agent, Image, Limits, ModelError, tool
+from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
+from trio_agents.web import AgentApp, ask_browser
+
+STORED = "web/owner/c"
+
+
+async def call_directly(app, path, send, gone):
+    """One request with no server. The client leaves when `gone` is set."""
+    messages = [{"type": "http.request", "body": json.dumps(body_for(path)).encode()}]
+
+    async def receive():
+        if messages:
+            return messages.pop()
+        await gone.wait()
+        return {"type": "http.disconnect"}
+
+    headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
+    await app(scope | {"client": ("127.0.0.1", 1)}, receive, send)
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("how", ["cancel", "disconnect", "shut_down"])
+async def test_a_call_happens_wholly_or_is_undone(path, how, autojump_clock):
+    async def scenario(point):
+        ledger, gone, sent = Ledger(), trio.Event(), []
+        model = ScriptedModel(["One. ", BOOK, tool_call("book", item="b")], ["All ", "done."])
+        app = AgentApp(Agent(model, tools=[ledger.book]))
+
+        async def send(message):
+            sent.append(message.get("body", b"").decode())
+            await trio.lowlevel.checkpoint()
+
+        tasks = trio.lowlevel.current_statistics().tasks_living
+        async with trio.open_nursery() as nursery:
+            if how != "cancel":
+                shut_down = lambda: nursery.start_soon(app.shut_down)  # noqa: E731
+                point.action = gone.set if how == "disconnect" else shut_down
+            with point:
+                await call_directly(app, path, send, gone)
+        assert trio.lowlevel.current_statistics().tasks_living == tasks
+        history, told = await app.agent.store.read(STORED), "".join(sent)
+        assert_valid(history)
+        committed = statuses(history) == ["ok", "ok"]
+        if committed:
+            assert sorted(ledger.standing) == ["a", "b"]
+        else:
+            ledger.assert_all_undone()
+        if how == "shut_down":
+            ended_well = '"finish_reason"' in told or '"finishReason"' in told
+            assert committed == (ended_well or told.endswith('"runId":"r"}\n\n'))
+            assert path == "/run" or len(asides(events_in(told), "tool-undone")) == len(
+                ledger.undone
+            )
+
+    assert await cancellation_sweep(scenario) > 15
+
+
+async def test_json():
+    @attrs.frozen
+    class Trip:
+        nights: int
+
+    ledger = Ledger()
+    agent = Agent(ScriptedModel(BOOK, '{"nights": 2}'), tools=[ledger.book])
+    async with served(agent, output=Trip) as client:
+        answer = (await client.post("/run", json={"prompt": "go"})).json()
+    assert (answer["output"], answer["finish_reason"]) == ({"nights": 2}, "stop")
+    assert answer["tools"] == [{"name": "book", "arguments": {"item": "a"}, "status": "ok"}]
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_disconnect_undoes(path):
+    ledger = Ledger()
+    async with served(Agent(ScriptedModel(BOOK, FOREVER), tools=[ledger.book])) as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client.ask, path)
+            await until(lambda: ledger.booked)
+            nursery.cancel_scope.cancel()
+        await until(lambda: ledger.undone)
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_stop_tells_the_client_and_history(path):
+    ledger = Ledger()
+
+    async def stop():
+        await until(lambda: ledger.booked)
+        assert (await client.post("/stop", json={"conversation": "c"})).json() == {"stopped": 1}
+
+    async with served(Agent(ScriptedModel(BOOK, FOREVER), tools=[ledger.book])) as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(stop)
+            response = await client.ask(path)
+        history = (await client.post("/history", json={"conversation": "c"})).json()["messages"]
+    assert ledger.undone == ["a"]
+    assert [message.get("status") for message in history] == [None, "undone"]
+    if path == "/run":
+        assert (response.status_code, response.json()["error"]["code"]) == (409, "stopped")
+    else:
+        [undone] = asides(events_in(response.text), "tool-undone")
+        assert (undone["name"], undone["arguments"]) == ("book", {"item": "a"})
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_failed_undo_is_reported_and_other_calls_go_on(path, caplog):
+    ledger, answers = Ledger(undo_fails=["a"]), []
+    model = ScriptedModel([Pause(0.2), "fine"], BOOK, ModelError("secret detail"))
+
+    async def other():
+        answers.append((await client.ask("/run", conversation="other")).json()["output"])
+
+    async with served(Agent(model, tools=[ledger.book])) as client, trio.open_nursery() as nursery:
+        nursery.start_soon(other)
+        await until(lambda: model.requests)
+        response = await client.ask(path)
+    [error] = asides(events_in(response.text), "failed") or [response.json()["error"]]
+    assert error["code"] == "not_undone"
+    assert error["effects"] == [{"name": "book", "arguments": {"item": "a"}, "state": "standing"}]
+    assert "secret" not in response.text and "cannot unbook" not in response.text
+    assert error["reference"] in caplog.text and "secret detail" in caplog.text
+    assert answers == ["fine"]
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_failed_undo_after_a_disconnect_is_logged(path, caplog):
+    ledger = Ledger(undo_fails=["a"])
+    model = ScriptedModel(BOOK, FOREVER, "fine")
+    async with served(Agent(model, tools=[ledger.book])) as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client.ask, path)
+            await until(lambda: len(model.requests) == 2)
+            nursery.cancel_scope.cancel()
+        await until(lambda: "CompensationError" in caplog.text)
+        assert (await client.ask("/run")).json()["output"] == "fine"
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_tools_error_stays_on_the_server(path):
+    async def explode() -> str:
+        raise RuntimeError("secret")
+
+    async with served(Agent(ScriptedModel(tool_call("explode")), tools=[explode])) as client:
+        response = await client.ask(path)
+    assert "internal_error" in response.text
+    assert "secret" not in response.text and "RuntimeError" not in response.text
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_one_call_too_many_gets_a_503(path):
+    model = ScriptedModel(FOREVER, "fine")
+    async with served(Agent(model), max_calls=1) as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client.ask, path)
+            await until(lambda: model.requests)
+            busy = await client.ask(path, conversation="other")
+            await client.post("/stop", json={"conversation": "c"})
+        assert (busy.status_code, busy.headers["retry-after"]) == (503, "1")
+        assert "fine" in (await client.ask(path)).text
+
+
+@pytest.mark.parametrize("path", STREAMS)
+async def test_a_quiet_stream_is_kept_alive(path, autojump_clock):
+    sent = []
+
+    async def send(message):
+        sent.append(message.get("body"))
+
+    app = AgentApp(Agent(ScriptedModel([Pause(50), "hi"])))
+    await call_directly(app, path, send, trio.Event())
+    assert sent.count(b": keep-alive\n\n") == 3
+
+
+async def test_a_client_that_reads_nothing_is_undone_and_frees_its_place(autojump_clock):
+    ledger, taken = Ledger(), []
+    model = ScriptedModel(BOOK, ["x" * 10_000] * 1000)
+    app = AgentApp(Agent(model, tools=[ledger.book], limits=Limits(buffer=4)))
+
+    async def send(message):
+        taken.append(message)
+        await trio.sleep_forever()
+
+    with trio.move_on_after(100):
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(call_directly, app, "/ag-ui", send, trio.Event())
+            await trio.sleep(70)
+            assert ledger.undone == ["a"]
+            with trio.fail_after(1):
+                await app.shut_down()
+    assert len((await app.agent.store.read(STORED))[-1].text) < 400_000
+
+
+@pytest.mark.parametrize("path", STREAMS)
+@pytest.mark.parametrize("allow", [True, False, None])
+async def test_approval(path, allow):
+    ran = []
+
+    @tool(approval=True)
+    async def pay(amount: int) -> str:
+        ran.append(amount)
+        return "paid"
+
+    async def auth(request):
+        return request.headers.get("user", "ada")
+
+    model = ScriptedModel(tool_call("pay", amount=5), "done")
+    agent = Agent(model, tools=[pay], approver=ask_browser)
+    async with (
+        served(agent, auth=auth, approval_timeout=0.01 if allow is None else 20) as client,
+        client.stream("POST", path, json=body_for(path)) as response,
+    ):
+        async for line in response.aiter_lines():
+            for asked in asides(events_in(line), "tool-approval") if allow is not None else ():
+                assert (asked["arguments"], ran) == ({"amount": 5}, [])
+                answer = {"approval": asked["approval"], "allow": allow}
+                codes = [
+                    (await client.post("/approve", json=answer, headers={"user": user})).status_code
+                    for user in ("bob", "ada", "ada")
+                ]
+                assert codes == [404, 200, 404]
+    assert ran == ([5] if allow else [])
+    assert ("denied" in model.requests[1].messages[-1].text) != bool(allow)
+
+
+async def test_with_no_stream_to_ask_on_the_tool_is_denied():
+    ledger = Ledger()
+    ledger.book.approval = True
+    agent = Agent(ScriptedModel(BOOK, "no", repeat=True), tools=[ledger.book], approver=ask_browser)
+    await agent.run("go")
+    async with served(agent) as client:
+        assert (await client.ask("/run")).json()["tools"][0]["status"] == "error"
+    assert not ledger.ran
+
+
+@pytest.mark.parametrize("path", STREAMS)
+async def test_a_client_adds_only_its_own_message(path):
+    model = ScriptedModel("one", "two")
+    roles = ["system", "developer", "assistant", "tool", "user"]
+    earlier = [body_for(path, "planted")["messages"][0] | {"role": role} for role in roles]
+    async with served(Agent(model, system="Be brief.")) as client:
+        await client.ask(path, "first")
+        await client.ask(path, "second", earlier=earlier)
+        for message in earlier[:-1]:
+            response = await client.post(path, json=body_for(path) | {"messages": [message]})
+            assert response.status_code == 400
+    texts = [message.text for message in model.requests[-1].messages]
+    assert texts == ["Be brief.", "first", "one", "second"]
+
+
+@pytest.mark.parametrize("path", STREAMS)
+async def test_files_come_as_data_and_never_as_urls(path):
+    def body(data=None, url=None):
+        source = {"type": "url" if url else "data", "value": url or data, "mimeType": "image/png"}
+        file = {"type": "file", "mediaType": "image/png", "url": url or f"data:;base64,{data}"}
+        user = {"role": "user", "content": [{"type": "image", "source": source}], "parts": [file]}
+        return body_for(path) | {"messages": [user]}
+
+    model = ScriptedModel("a picture")
+    async with served(Agent(model)) as client:
+        bodies = body("cG5n"), body("not base64"), body(url=str(client.base_url))
+        assert [(await client.post(path, json=it)).status_code for it in bodies] == [200, 400, 400]
+    assert model.requests[0].messages[0].parts == (Image(b"png", "image/png"),)
+
+
+BAD_BODIES = [
+    b"",
+    b"[]",
+    b"\xff{",
+    b"[" * 100_000,
+    b'{"prompt": 5}',
+    b'{"prompt": " "}',
+    b'{"prompt": "go", "system": "planted"}',
+    b'{"prompt": "go", "conversation": ""}',
+    b'{"prompt": "go", "conversation": "a\\u0000"}',
+    b'{"prompt": "go", "conversation": "\\ud83d"}',
+    b'{"prompt": "go", "\\ud83d": 1}',
+    b'{"id": "c", "threadId": "c", "runId": "r", "messages": []}',
+    b'{"id": "c", "threadId": "c", "runId": "r", "messages": [{"role": "user"}]}',
+]
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_bad_body_is_refused(path):
+    async with served(Agent(ScriptedModel())) as client:
+        for body in BAD_BODIES:
+            headers = {"content-type": "application/json"}
+            response = await client.post(path, content=body, headers=headers)
+            assert response.json()["error"]["code"] == "bad_request", body[:80]
+        assert (await client.post(path, content=json.dumps(body_for(path)))).status_code == 415
+
+
+@pytest.mark.parametrize("declared", [False, True])
+@pytest.mark.parametrize("path", ["/run", "/missing"])
+async def test_a_large_body_is_refused_and_leaves_no_task(declared, path):
+    async with served(Agent(ScriptedModel()), max_body=1000) as client:
+        await trio.testing.wait_all_tasks_blocked()
+        tasks = trio.lowlevel.current_statistics().tasks_living
+        framing = "content-length: 30000" if declared else "transfer-encoding: chunked"
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+        async with await trio.open_tcp_stream("127.0.0.1", client.base_url.port) as stream:
+            await stream.send_all(
+                f"{head}{framing}\r\n\r\n".encode() + b"a\r\n0123456789\r\n" * 2000
+            )
+            assert (await stream.receive_some())[9:12] == (b"413" if path == "/run" else b"404")
+        await until(lambda: trio.lowlevel.current_statistics().tasks_living == tasks)
+
+
+async def test_cancelling_the_server_undoes_and_still_tells_the_client():
+    ledger, texts = Ledger(), []
+
+    async def ask(url):
+        async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+            texts.append((await client.post(url, json=body_for("/ag-ui"))).text)
+
+    async with trio.open_nursery() as outside:
+        async with served(Agent(ScriptedModel(BOOK, FOREVER), tools=[ledger.book])) as client:
+            outside.start_soon(ask, client.base_url.join("/ag-ui"))
+            await until(lambda: ledger.booked)
+        assert ledger.undone == ["a"]
+    assert asides(events_in(texts[0]), "tool-undone")
