@@ -1,0 +1,149 @@
+"""One run of a pipeline. It is a `Call`, which commits or undoes all that its steps do."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import Any, Generic, TypeAlias, TypedDict, TypeVar
+
+import trio
+from attrs import evolve
+from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection, enable_ki_protection
+
+from .._runtime.call import Call
+from .._runtime.channel import EventChannel
+from .._runtime.limits import DEFAULT_LIMITS, Limits
+from .._runtime.reader import Reader
+from .._vocabulary.listening import Listener, hooks_of
+from .._vocabulary.results import Result
+from ._chunks import weight
+from ._pipe import Pipe
+
+T_co = TypeVar("T_co", covariant=True)
+
+# A flow is a step's task: it reads the first pipe and writes the second.
+Flow: TypeAlias = Callable[["PipelineCall", Pipe, Pipe], Awaitable[None]]
+
+
+class PipelineOptions(TypedDict, total=False):
+    """The options of one run.
+
+    Attributes:
+        conversation: Given to each agent step that names none of its own.
+        dependencies: Given to each agent and tool step that names none of its own.
+        listeners: They see each step's chunks, and all that happens in the steps.
+    """
+
+    conversation: str | None
+    dependencies: Any
+    listeners: Iterable[Listener]
+    limits: Limits | None
+
+
+class _ChunkChannel(EventChannel):
+    def _account(self, item: object) -> None:
+        if type(item) is str:
+            self.text_sent += len(item)
+        else:
+            self._sizes.append(size := weight(item))
+            self._other_bytes += size
+
+    def stop_waiting(self, on_full: Callable[[], None]) -> None:
+        """Make room for what is still in the pipes, and never wait for the reader again."""
+        self.on_overflow = lambda _: on_full()
+        self._limits = evolve(
+            self._limits,
+            buffer=self._limits.buffer + DEFAULT_LIMITS.buffer,
+            buffer_bytes=self._limits.buffer_bytes + DEFAULT_LIMITS.buffer_bytes,
+            slow_consumer_timeout=0,
+        )
+        self._producers.unpark_all()
+
+
+class PipelineCall(Call[Any]):
+    """Runs each step in a task of its own. `wire` starts them, and gives the last one's pipe."""
+
+    def __init__(
+        self, wire: Callable[["PipelineCall"], Pipe], options: PipelineOptions, *, streamed: bool
+    ) -> None:
+        limits = options.get("limits") or DEFAULT_LIMITS
+        self._chunks = _ChunkChannel(limits, text_only=True) if streamed else None
+        super().__init__(
+            lambda _: self._run_steps(wire),
+            limits,
+            hooks_of(options.get("listeners", ())),
+            channel=self._chunks,
+            conversation=options.get("conversation"),
+            dependencies=options.get("dependencies"),
+        )
+        self._steps_running = 0
+        self._steps_over = trio.Event()
+
+    async def _run_steps(self, wire: Callable[["PipelineCall"], Pipe]) -> Result[Any]:
+        self._last = last = wire(self)
+        output = None
+        if (channel := self._chunks) is None:
+            output = await last.gather()
+        else:
+            while batch := await last.take():
+                self.began.set()
+                await channel.send(batch)
+        await self._steps_over.wait()
+        if self.errors:
+            raise self.errors[0]
+        return Result(output, self.observer.usage, (), "interrupted" if last.abandoned else "stop")
+
+    def start(self, flow: Flow, source: Pipe, name: str) -> Pipe:
+        """Run a flow until it ends, its reader leaves, or its input ends in a failure."""
+        out, scope = Pipe(self), trio.CancelScope()
+        out.on_abandon = source.on_failure = scope.cancel
+        self._steps_running += 1
+        self.spawn(partial(self._run_step, flow, source, out, scope), name)
+        return out
+
+    @enable_ki_protection
+    async def _run_step(self, flow: Flow, source: Pipe, out: Pipe, scope: trio.CancelScope) -> None:
+        try:
+            with scope:
+                await checkpoint_if_cancelled()
+                await _interruptible(flow, self, source, out)
+        except BaseException as error:
+            self.fail_in_order(error)
+        source.abandon()
+        out.close()
+        self._steps_running -= 1
+        if not self._steps_running:
+            self._steps_over.set()
+
+    def fail_in_order(self, error: BaseException) -> None:
+        """Fail, but first give the chunks before the error `Limits.grace` to reach the stream."""
+        if self._chunks is None or self.stopped or self.errors or not isinstance(error, Exception):
+            return self.fail(error)
+        self.errors.append(error)
+        self._chunks.stop_waiting(self.stop)
+        self._scope.deadline = trio.current_time() + self.limits.grace
+
+    def stop_and_keep(self) -> None:
+        # Stopping would undo the agents that are still running. This has them finish instead.
+        self._last.abandon()
+
+
+@disable_ki_protection
+async def _interruptible(flow: Flow, call: PipelineCall, source: Pipe, out: Pipe) -> None:
+    """The user's code, which Ctrl-C must be able to break into."""
+    await flow(call, source, out)
+
+
+class ChunkStream(Reader[None], Generic[T_co]):
+    """A pipeline, read as its chunks. It commits in the read that ends the iteration.
+
+    Nothing happens before `async with`, and entry waits for the first chunk. Leaving the block
+    before the commit undoes every step. The stream keeps no chunk, so its `output` is `None`.
+    """
+
+    @enable_ki_protection
+    async def __anext__(self) -> T_co:
+        if self._channel.ready:
+            await checkpoint_if_cancelled()
+        elif not await self._refill():
+            raise StopAsyncIteration
+        chunk: T_co = self._channel.take()
+        return chunk
