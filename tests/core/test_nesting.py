@@ -197,7 +197,9 @@ class TestAgentsAsTools:
             seen.append(context.invocation)
 
         inner = Agent(ScriptedModel(tool_call("look"), ["found", Usage(1, 2)]), tools=[look])
-        outer = Agent(ScriptedModel(self.ASK, ["ok", Usage(10, 20)]), tools=[inner.as_tool("helper")])
+        outer = Agent(
+            ScriptedModel(self.ASK, ["ok", Usage(10, 20)]), tools=[inner.as_tool("helper")]
+        )
         async with outer.stream("go", call_id="outer", dependencies="db") as stream:
             inside = [e.event async for e in stream if isinstance(e, events.SubAgentEvent)]
         assert (seen[0].parent_id, seen[0].dependencies) == ("outer", "db")
@@ -206,7 +208,9 @@ class TestAgentsAsTools:
 
     async def test_its_events_do_not_pile_up(self, autojump_clock):
         inner = Agent(ScriptedModel(["word"] * 10_000), limits=Limits(buffer=5))
-        outer = Agent(ScriptedModel(self.ASK), tools=[inner.as_tool("helper")], limits=Limits(buffer=9))
+        outer = Agent(
+            ScriptedModel(self.ASK), tools=[inner.as_tool("helper")], limits=Limits(buffer=9)
+        )
         got = []
         with pytest.raises(SlowConsumerError):
             async with outer.stream("go") as stream:

@@ -219,7 +219,9 @@ async def test_when_a_tool_starts(kind, eager, starts, autojump_clock):
     assert times == [starts]
 
 
-@pytest.mark.parametrize(("concurrency", "ends"), [(None, [1, 2, 3]), (1, [3, 5, 6]), (2, [2, 3, 3])])
+@pytest.mark.parametrize(
+    ("concurrency", "ends"), [(None, [1, 2, 3]), (1, [3, 5, 6]), (2, [2, 3, 3])]
+)
 async def test_tool_concurrency(concurrency, ends, autojump_clock):
     ended = []
 
@@ -256,7 +258,9 @@ async def test_arguments_that_go_on_after_their_end_fail_the_call():
 
 @pytest.mark.parametrize("mode", MODES)
 async def test_missing_and_repeated_ids_are_made_distinct(mode):
-    calls = [ToolCallDelta(at, f'{{"item": "{at}"}}', id, "book") for at, id in enumerate(["", "x", "x"])]
+    calls = [
+        ToolCallDelta(at, f'{{"item": "{at}"}}', id, "book") for at, id in enumerate(["", "x", "x"])
+    ]
     result = await mode(Agent(ScriptedModel(calls, "ok"), tools=[Ledger().book]), "go", [])
     assert_valid(result.messages)
     assert len({call.id for call in result.messages[1].tool_calls} - {""}) == 3

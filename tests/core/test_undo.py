@@ -147,7 +147,9 @@ async def test_a_compensator_gets_thirty_seconds_and_its_arguments(autojump_cloc
         await trio.sleep_forever()
 
     with pytest.raises(CompensationError, match="30 s"):
-        await Agent(ScriptedModel(tool_call("hold", seat="1"), ModelError("x")), tools=[hold]).run("")
+        await Agent(ScriptedModel(tool_call("hold", seat="1"), ModelError("x")), tools=[hold]).run(
+            ""
+        )
     assert (seen, trio.current_time()) == ([(True, 2)], 30)
 
 

@@ -216,7 +216,8 @@ async def test_a_call_can_be_stopped_anywhere_in_a_summary(mode):
         assert ledger.standing == ([] if result is None else ["a"])
         assert (await agent.store.read("c"))[:6] == chat(3)
         shown = await window.shape([*chat(4), UserMessage("next")], Invocation("id", None, "c"))
-        assert shown[0].text.partition("\n")[2].startswith("0 1 2")
+        kept = [message.text.removeprefix("question ") for message in shown[2::2]]
+        assert [*shown[0].text.partition("\n")[2].split(), *kept] == [*"0123", "next"]
 
     assert await cancellation_sweep(scenario) > 10
 
