@@ -2,7 +2,10 @@
 
 from . import events
 from ._front.agent import Agent, CallOptions
+from ._front.declarations import Attachment, Conversation, Dependencies, prompt
+from ._front.services import ServiceCall
 from ._front.streams import EventStream, TextStream
+from ._front.token_stream import TokenStream
 from ._models.protocol import FullModel, Model
 from ._offload import offload
 from ._runtime.limits import Limits
@@ -78,6 +81,7 @@ __all__ = [
     "AnswerError",
     "ApprovalRequest",
     "AssistantMessage",
+    "Attachment",
     "AuthenticationError",
     "BlockingComponentError",
     "CallOptions",
@@ -90,8 +94,10 @@ __all__ = [
     "CompensationError",
     "Content",
     "ContextLengthError",
+    "Conversation",
     "DefinitionError",
     "Deny",
+    "Dependencies",
     "Document",
     "Edit",
     "EventStream",
@@ -121,12 +127,14 @@ __all__ = [
     "ReentrantCallError",
     "Result",
     "RoundLimitError",
+    "ServiceCall",
     "SlowConsumerError",
     "StoreError",
     "SystemMessage",
     "Text",
     "TextStream",
     "Thinking",
+    "TokenStream",
     "Tool",
     "ToolArgumentsError",
     "ToolCall",
@@ -149,5 +157,6 @@ __all__ = [
     "messages_from_json",
     "messages_to_json",
     "offload",
+    "prompt",
     "tool",
 ]

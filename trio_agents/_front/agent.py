@@ -1,6 +1,6 @@
 """`Agent`: a model, its tools and its parts, and the ways to call them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
@@ -26,7 +26,9 @@ from ..guardrails import InputGuardrail, Moderator, OutputGuardrail
 from ..stores._memory import MemoryStore
 from ..stores._protocol import Store
 from .blocking import run_blocking
+from .services import Adapter, implement
 from .streams import EventStream, TextStream
+from .sub_agents import agent_tool
 
 T = TypeVar("T")
 
@@ -204,7 +206,7 @@ class Agent:
     ) -> EventStream[Any]:
         """The call as events, for `async with`. Leaving before `FinalResponse` undoes it."""
         question = self._question(prompt, output, options)
-        return EventStream(partial(self._call, question, options, "events"))
+        return EventStream(partial(self._call, question, options, "events"), question.output)
 
     def stream_text(self, prompt: Prompt, **options: Unpack[CallOptions]) -> TextStream:
         """The text of every round, for `async with`. Leaving before its end undoes the call."""
@@ -216,6 +218,15 @@ class Agent:
         self, name: str | None = None, *, output: object = str, **options: Unpack[ToolOptions]
     ) -> AnyTool:
         """This agent as another's tool. Its effects commit, or are undone, with the outer call."""
-        from .sub_agents import agent_tool
-
         return agent_tool(self, name or self.name, output, options)
+
+    def implement(
+        self, interface: Callable[[], T], /, *, adapters: Mapping[Any, Adapter] | None = None
+    ) -> T:
+        """An object of this `Protocol`, each of whose empty methods is a call to this agent.
+
+        `adapters` makes the values of return types of your own, from a `ServiceCall`.
+        """
+        # `type[T]` would be truer, but mypy refuses a protocol for it.
+        service: T = implement(self, interface, adapters or {})
+        return service

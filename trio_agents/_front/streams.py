@@ -1,13 +1,13 @@
 """The two ways to read a call."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any, Self, TypeVar
 
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
-from .._runtime.plan import Question
+from .._runtime.call import Call
 from .._runtime.reader import Reader
-from .._typing.output import WRAPPER_KEY
+from .._typing.output import WRAPPER_KEY, OutputType
 from .._typing.partial import PartialJSON
 from .._vocabulary.errors import UsageError
 from .._vocabulary.events import Event, FinalResponse, IntermediateResponse, PartialResponse
@@ -40,6 +40,10 @@ class EventStream(Reader[T]):
     before the commit undoes the call.
     """
 
+    def __init__(self, make_call: Callable[[], Call[T]], output: OutputType[T] | None) -> None:
+        super().__init__(make_call)
+        self._output = output
+
     def partial_values(self) -> AsyncIterator[Any]:
         """Read the stream as the growing JSON of its answer, in place of its events.
 
@@ -47,10 +51,9 @@ class EventStream(Reader[T]):
         over. The call commits in the read that ends the iteration, and then has its `output`.
         """
         self._entered()
-        question: Question = self._make_call.args[0]  # type: ignore[attr-defined]
-        if question.output is None:
+        if self._output is None:
             raise UsageError("partial values need a type: agent.stream(prompt, output=SomeType)")
-        return _PartialValues(self, wrapped=question.output.wrapped)
+        return _PartialValues(self, wrapped=self._output.wrapped)
 
     @enable_ki_protection
     async def __anext__(self) -> Event[T]:

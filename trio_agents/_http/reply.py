@@ -62,6 +62,7 @@ class Reply:
         """Never raises `Cancelled`."""
         if self._exchange is not None:
             self._exchange.close()
+            self.response.stream = self._exchange  # httpx's wrapper is in a cycle with it.
             return
         assert self._pieces is not None
         with trio.move_on_after(_CLOSE_SECONDS, shield=True):

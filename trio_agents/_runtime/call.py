@@ -1,5 +1,6 @@
 """The life of one call: do the work in a nursery, then either commit or undo."""
 
+import math
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -30,14 +31,19 @@ class Owner:
     A compensator's owner does not `adopt`, so calls that it makes commit by themselves.
     """
 
-    def __init__(self, call: "Call[Any]", *, adopts: bool = True) -> None:
-        self.call = call
+    def __init__(self, call: "Call[Any] | None", *, adopts: bool = True) -> None:
+        self._call = call
         self.adopts = adopts
         self.effects: list[Effect] = []
         self.turns: list[PendingTurn] = []
         self.running: set[Owner] = set()
         self.open = True
         self.stopped = False
+
+    @property
+    def call(self) -> "Call[Any]":
+        # A call holds no reference to itself, so that it is freed without the cycle collector.
+        return self._call or self  # type: ignore[return-value]
 
     def stop(self) -> None:
         """Reaches what runs inside at once, through any shield."""
@@ -69,7 +75,7 @@ class Call(Owner, Generic[T]):
         name: str | None = None,
         thread_limiter: trio.CapacityLimiter | None = None,
     ) -> None:
-        super().__init__(self)
+        super().__init__(None)
         self.token = trio.lowlevel.current_trio_token()
         owner = current_owner.get()
         self._owner = owner if owner and owner.open and owner.call.token is self.token else None
@@ -100,6 +106,7 @@ class Call(Owner, Generic[T]):
         self._work = work
         self._keep = False
         self._scope = trio.CancelScope()
+        self._nursery: trio.Nursery | None = None
         self._seat: Seat | None = None
         self._reserved: list[Seat] = []
         if channel is not None:
@@ -117,6 +124,7 @@ class Call(Owner, Generic[T]):
 
     def spawn(self, task: Callable[[], Awaitable[object]], name: str) -> None:
         """Start a child task. If it raises, the call fails."""
+        assert self._nursery is not None
         self._nursery.start_soon(self._guard, task, name=name)
 
     @enable_ki_protection
@@ -321,8 +329,17 @@ class Call(Owner, Generic[T]):
             self.observer.notify("on_error", self.outcome())
         self.observer.notify("on_call_end", self.result if self.committed else None)
         self.over = True
+        self._let_go()
         if self.channel is not None:
             self.channel.close()
+
+    def _let_go(self) -> None:
+        """End the reference cycles, which would leave every call to the cycle collector."""
+        self.result_so_far = self._nursery = None
+        if self.channel is None or self.committed:
+            self.turn = None
+        if self.channel is not None:
+            del self.channel.on_overflow
 
     def _adopter(self) -> Owner | None:
         owner = self._owner
@@ -366,5 +383,7 @@ class Call(Owner, Generic[T]):
 
 async def notice_interrupt() -> None:
     """Raise a Ctrl-C that was put off during the commit, and never `Cancelled`."""
+    if trio.current_effective_deadline() > -math.inf:
+        return await checkpoint_if_cancelled()
     with trio.CancelScope(shield=True):
         await checkpoint_if_cancelled()

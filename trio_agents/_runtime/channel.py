@@ -118,7 +118,7 @@ class EventChannel:
             self._producer_waits = True
             with trio.move_on_after(seconds) as patience:
                 await self._producers.park()
-            if patience.cancelled_caught and self._room() <= 0:
+            if patience.cancelled_caught and self._room() <= 0 and not self._sealed:
                 self.on_overflow(
                     SlowConsumerError(f"the reader left the stream's buffer full for {seconds:g} s")
                 )

@@ -49,6 +49,8 @@ class Reader(Generic[T]):
     @property
     def messages(self) -> list[Message]:
         """The turn as history has it once the call is over, whether or not it committed."""
+        if self.committed:
+            return list(self.result.messages)
         return [] if self._call is None or self._call.turn is None else self._call.turn.messages()
 
     def cancel(self) -> None:
