@@ -94,7 +94,9 @@ class TestInEveryMode:
         assert (ledger.undone, received, said(await agent.store.read("c"))) == (["a"], [], "")
 
     @pytest.mark.parametrize("verdict", [None, Reject("hate")])
-    async def test_moderation_runs_beside_the_round_and_holds_it(self, mode, verdict, autojump_clock):
+    async def test_moderation_runs_beside_the_round_and_holds_it(
+        self, mode, verdict, autojump_clock
+    ):
         ledger, received, asked_at = Ledger(), [], []
         model = ScriptedModel(lambda _: asked_at.append(trio.current_time()) or ["hi", BOOK], "ok")
         agent = Agent(model, tools=[ledger.book], moderation=SlowModerator(verdict))
@@ -208,7 +210,9 @@ async def test_listeners_see_everything_and_break_nothing(mode, fails, caplog):
     async def plain() -> str:
         await Agent(ScriptedModel(BOOK, "in"), tools=[ledger.book]).run("inner")
 
-    agent = Agent(ScriptedModel(tool_call("plain"), ModelError("x")), tools=[plain], listeners=[listener])
+    agent = Agent(
+        ScriptedModel(tool_call("plain"), ModelError("x")), tools=[plain], listeners=[listener]
+    )
     with pytest.raises(ModelError):
         await mode(agent, "go", [])
     inner = "call_start request response tool_start tool_end request response call_end"

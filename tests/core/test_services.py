@@ -157,7 +157,9 @@ def test_sweep_of_the_blocking_mode_by_ctrl_c():
         except KeyboardInterrupt as interrupt:
             committed = "had committed" in str(getattr(interrupt, "__notes__", ""))
         finally:
-            trio.from_thread.run_sync(trio.lowlevel.remove_instrument, interrupter, trio_token=token)
+            trio.from_thread.run_sync(
+                trio.lowlevel.remove_instrument, interrupter, trio_token=token
+            )
             signal.signal(signal.SIGINT, previous)
         trio.run(assert_all_or_nothing, agent, ledger, committed)
         if not interrupter.heard.is_set():

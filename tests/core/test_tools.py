@@ -168,7 +168,7 @@ async def test_what_fits_the_schema_converts_for_tools_and_output(annotation, gi
 def test_what_does_not_fit_is_refused_with_its_path(annotation, given, path):
     with pytest.raises(ToolArgumentsError) as caught:
         taking(annotation).convert(ToolCall("", "", {"x": given}))
-    assert f"${path}: " in str(caught.value)
+    assert f"$.{path}: " in str(caught.value)
 
 
 @pytest.mark.parametrize(("depth", "why"), [(60, "expected"), (5000, "too deeply")])
@@ -191,7 +191,8 @@ def test_an_unsupported_annotation_fails_at_definition(annotation):
 @pytest.mark.parametrize(
     "docstring",
     [
-        "Book it.\n\nArgs:\n    city (str): Where\n        to go.\n    n: How many.\n\nRaises:\n    X: y",
+        "Book it.\n\nArgs:\n    city (str): Where\n        to go.\n    n: How many."
+        "\n\nRaises:\n    X: y",
         "Book it.\n\nParameters\n----------\ncity : str\n    Where to go.\nn : int\n    How many.",
         "Book it.\n\n:param str city: Where\n    to go.\n:param n: How many.\n:rtype: str",
     ],
@@ -317,7 +318,9 @@ class TestStructuredOutput:
             await mode(Agent(model, tools=[ledger.book]), "go", [], output=Seat)
         assert (caught.value.text, len(model.requests), ledger.undone) == ("no", 4, ["a"])
 
-    @pytest.mark.parametrize(("output", "strict"), [(Leg, True), (Add, True), (dict[str, int], False)])
+    @pytest.mark.parametrize(
+        ("output", "strict"), [(Leg, True), (Add, True), (dict[str, int], False)]
+    )
     async def test_strict_mode_is_used_where_it_can_be(self, output, strict):
         model = ScriptedModel(ModelError("enough"))
         with pytest.raises(ModelError):

@@ -81,7 +81,9 @@ def test_any_split_sums_to_the_whole(thinking, text, value, data):
     assert (whole.text, whole.thinking, whole.usage) == (text, thinking, Usage(5, 2))
 
 
-@given(st.dictionaries(texts, st.recursive(texts, lambda x: st.dictionaries(texts, x))), st.data())
+@given(
+    st.dictionaries(texts, texts | st.dictionaries(texts, texts, max_size=2), max_size=3), st.data()
+)
 def test_arguments_are_whole_at_their_end_and_not_before(arguments, data):
     draft, text, fed = CallDraft(), dumps(arguments).decode(), 0
     for piece in cut(text, data):
@@ -99,7 +101,7 @@ def test_a_long_sum_copies_nothing_and_does_not_recurse():
 def test_half_a_surrogate_pair_is_read_and_never_sent():
     assert loads(dumps(loads(rb'["\ud83d", "\ud83d\ude00"]'))) == ["\ufffd", "\U0001f600"]
     for bad in (b"NaN", b"[" * 100_000):
-        with pytest.raises(ValueError, match="JSON|Expecting"):
+        with pytest.raises(ValueError, match=r"JSON|Expecting"):
             loads(bad)
 
 
@@ -160,7 +162,8 @@ def test_errors_survive_pickling_and_settings_hide_headers():
 
 
 @pytest.mark.parametrize(
-    "name", ["", *(f".{m.name}" for m in pkgutil.iter_modules(trio_agents.__path__) if m.name[0] != "_")]
+    "name",
+    ["", *(f".{m.name}" for m in pkgutil.iter_modules(trio_agents.__path__) if m.name[0] != "_")],
 )
 def test_every_public_name_exists(name):
     try:

@@ -53,7 +53,9 @@ async def decoded(*events):
 
 
 async def test_the_request():
-    settings = ModelSettings(max_tokens=5, stop="x", extra_body={"seed": 1}, extra_headers={"a": "b"})
+    settings = ModelSettings(
+        max_tokens=5, stop="x", extra_body={"seed": 1}, extra_headers={"a": "b"}
+    )
     files = ["see", Image(b"x", "image/png"), Document(b"y", "application/pdf", name="a.pdf")]
     async with talking(answer("ok"), api_key=" key\n", settings=settings) as (model, server):
         await Agent(model, system="s").run(files, settings=ModelSettings(temperature=0))
@@ -69,7 +71,10 @@ async def test_the_request():
     assert request.json == {
         "model": "m",
         "messages": [{"role": "system", "content": "s"}, {"role": "user", "content": content}],
-        **{"temperature": 0, "max_tokens": 5, "stop": ["x"], "seed": 1},
+        "temperature": 0,
+        "max_tokens": 5,
+        "stop": ["x"],
+        "seed": 1,
     }
 
 
@@ -178,7 +183,10 @@ async def test_leaving_a_stream_hangs_up_and_the_next_turn_is_valid(stock):
             await anext(pieces)
         await server.all_closed()
         await agent.run("again", conversation="c")
-    assert server.requests[1].json["messages"][1] == {"role": "assistant", "content": "Hi [interrupted]"}
+    assert server.requests[1].json["messages"][1] == {
+        "role": "assistant",
+        "content": "Hi [interrupted]",
+    }
 
 
 async def test_the_stall_timer_does_not_count_waits_on_the_reader(mock_clock):
@@ -204,7 +212,10 @@ async def test_the_stall_timer_does_not_count_waits_on_the_reader(mock_clock):
 )
 async def test_tool_call_deltas_with_poor_labels(steps):
     response = await decoded(*[call_delta(*step) for step in steps], DONE)
-    assert [(c.name, c.arguments) for c in response.tool_calls] == [("f", {"n": 1}), ("f", {"n": 2})]
+    assert [(c.name, c.arguments) for c in response.tool_calls] == [
+        ("f", {"n": 1}),
+        ("f", {"n": 2}),
+    ]
 
 
 async def test_awkward_text_and_running_usage():
@@ -218,7 +229,11 @@ async def test_signatures_go_back_to_their_provider():
     details = [{"type": "reasoning.text", "index": 0, "text": text} for text in ("a", "b")]
     signed = {"type": "reasoning.text", "index": 0, "signature": "sig"}
     function = {"name": "book", "arguments": '{"item":"a"}'}
-    call = {"id": "x", "function": function, "extra_content": {"google": {"thought_signature": "g"}}}
+    call = {
+        "id": "x",
+        "function": function,
+        "extra_content": {"google": {"thought_signature": "g"}},
+    }
     steps = [*(delta(reasoning_details=[d]) for d in [*details, signed]), delta(tool_calls=[call])]
     async with talking(chunked(*steps, DONE), answer("ok")) as (model, server):
         await by_text(Agent(model, tools=[Ledger().book]), "go", [])
@@ -239,10 +254,18 @@ async def test_an_answer_through_a_tool():
 async def test_a_key_is_never_shown(ask, caplog):
     key = "sk-" + "very-secret"
     caplog.set_level(logging.DEBUG)
-    async with talking(reply({"error": {"message": f"Bad key {key}"}}, 401), api_key=key) as (model, _):
+    async with talking(reply({"error": {"message": f"Bad key {key}"}}, 401), api_key=key) as (
+        model,
+        _,
+    ):
         with pytest.raises(AuthenticationError) as caught:
             await ask(model)
-    shown = [repr(model), repr(caught.value), caplog.text, *traceback.format_exception(caught.value)]
+    shown = [
+        repr(model),
+        repr(caught.value),
+        caplog.text,
+        *traceback.format_exception(caught.value),
+    ]
     assert key not in "".join(shown)
 
 

@@ -35,6 +35,19 @@ class ServiceOptions(TypedDict, total=False):
     timeout: float | httpx.Timeout | None
 
 
+class Body(httpx.ByteStream):
+    """httpx's own is a generator, which its transport leaves suspended if a write is cancelled."""
+
+    def __aiter__(self) -> Self:  # type: ignore[override]
+        self._rest = iter(self)
+        return self
+
+    async def __anext__(self) -> bytes:
+        for data in self._rest:
+            return data
+        raise StopAsyncIteration
+
+
 class HTTPService:
     """Posts JSON under one base URL. Closing it closes its own client, and never the user's."""
 
@@ -116,7 +129,7 @@ class HTTPService:
             "POST",
             self._url(path),
             headers=self._headers,
-            stream=httpx.ByteStream(body),
+            stream=Body(body),
             extensions=self._extensions,
         )
         request.read()

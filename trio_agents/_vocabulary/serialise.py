@@ -1,11 +1,12 @@
 """Messages as versioned JSON. Stored data depends on every key that is written here."""
 
+import json
 from base64 import b64decode, b64encode
 from collections.abc import Iterable
 from typing import Any
 
 from .errors import FormatError
-from .json import dumps, loads
+from .json import dumps
 from .messages import (
     AssistantMessage,
     AssistantPart,
@@ -122,9 +123,9 @@ def messages_to_json(messages: Iterable[Message]) -> str:
 def messages_from_json(text: str | bytes) -> list[Message]:
     """Read what `messages_to_json` wrote, or raise `FormatError`."""
     try:
-        document = loads(text)
+        document = json.loads(text.encode() if isinstance(text, str) else text)
         version, messages = document["version"], list(document["messages"])
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, TypeError, ValueError, RecursionError) as error:
         raise FormatError(f"not a stored conversation: {error!r}") from error
     if version != FORMAT_VERSION:
         raise FormatError(

@@ -1,0 +1,195 @@
+"""One behaviour suite, for our transport and for httpx's own."""
+
+import gzip
+import os
+import ssl
+from contextlib import asynccontextmanager
+
+import httpx
+import pytest
+import trio
+import trustme
+
+from tests.support.server import CLOSE, RESET, STALL, chunked, head, reply, serve
+from trio_agents._http.client import default_client
+from trio_agents._http.reply import Reply
+from trio_agents._http.service import Body
+from trio_agents._http.transport import TrioTransport
+from trio_agents.testing import cancellation_sweep
+
+AUTHORITY = trustme.CA()
+OK = reply(b"ok")
+
+
+def server_tls(name="127.0.0.1"):
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    AUTHORITY.issue_cert(name).configure_cert(context)
+    return context
+
+
+TLS, TRUSTING = server_tls(), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+AUTHORITY.configure_trust(TRUSTING)
+
+
+@pytest.fixture(params=[TrioTransport, httpx.AsyncHTTPTransport], ids=["ours", "httpx"])
+def transport(request):
+    return request.param
+
+
+@pytest.fixture(params=[None, TLS], ids=["plain", "tls"])
+def talk(request, transport):
+    @asynccontextmanager
+    async def talk(*replies):
+        async with (
+            serve(*replies, tls=request.param) as server,
+            httpx.AsyncClient(transport=transport(verify=TRUSTING), base_url=server.url) as client,
+        ):
+            yield client, server
+
+    return talk
+
+
+async def test_bodies_of_every_framing_and_one_connection(talk):
+    large = os.urandom(300_000)
+    replies = [
+        reply(large),
+        [*chunked(b"a", b"b")[:-1], b"0\r\nx-trailer: 1\r\n\r\n"],
+        [b"HTTP/1.1 100 Continue\r\n\r\n", *OK],
+        [head(204)],
+        reply(gzip.compress(b"zip"), headers={"content-encoding": "gzip"}),
+        [head(200), b"until ", b"closed", CLOSE],
+    ]
+    async with talk(*replies) as (client, server):
+        bodies = [(await client.post("/a b?c=d", content=large)).content for _ in replies]
+    assert bodies == [large, b"ab", b"ok", b"", b"zip", b"until closed"]
+    assert (server.accepted, server.requests[0].path) == (1, "/a%20b?c=d")
+    assert server.requests[0].body == large
+
+
+async def test_a_streamed_request_and_head(talk):
+    async def body():
+        yield b"a"
+        yield b"b"
+
+    async with talk(OK, [head(200, {"content-length": 5})], OK) as (client, server):
+        await client.post("/", content=body())
+        assert (await client.head("/")).content == b""
+        assert (await client.get("/")).content == b"ok"
+    assert server.requests[0].body == b"ab"
+
+
+@pytest.mark.parametrize("first", [[*OK, CLOSE], reply(b"ok", headers={"connection": "close"})])
+async def test_a_connection_that_the_server_closed_is_replaced(talk, first):
+    async with talk(first, OK) as (client, server):
+        await client.post("/")
+        await server.all_closed()
+        assert (await client.post("/")).text == "ok"
+    assert server.accepted == 2
+
+
+@pytest.mark.parametrize(
+    ("steps", "error"),
+    [
+        ([CLOSE], httpx.RemoteProtocolError),
+        ([b"SSH-2.0\r\n\r\n", STALL], httpx.RemoteProtocolError),
+        ([head(200, {"content-length": 9}), b"half", CLOSE], httpx.RemoteProtocolError),
+        ([*chunked(b"half")[:-1], CLOSE], httpx.RemoteProtocolError),
+        ([b"HTTP/1.1 200 OK\r\nx: " + b"a" * 300_000, STALL], httpx.RemoteProtocolError),
+        ([RESET], httpx.ReadError),
+        ([STALL], httpx.ReadTimeout),
+        (chunked(b"half", STALL), httpx.ReadTimeout),
+    ],
+)
+async def test_failures(talk, steps, error):
+    timeout = httpx.Timeout(10, read=0.03 if error is httpx.ReadTimeout else 10)
+    async with talk(steps) as (client, server):
+        with pytest.raises(error):
+            await client.post("/", timeout=timeout)
+        await server.all_closed()
+
+
+@pytest.mark.parametrize("value", ["a\r\nx-injected: 1", "a\nb", "a\0"])
+async def test_a_header_cannot_break_out(talk, value):
+    async with talk(OK) as (client, server):
+        with pytest.raises(httpx.LocalProtocolError):
+            await client.get("/", headers={"x": value})
+    assert not server.requests
+
+
+async def test_connect_and_write_failures(transport):
+    async with httpx.AsyncClient(transport=transport(verify=TRUSTING)) as client:
+        with trio.socket.socket() as deaf:
+            await deaf.bind(("127.0.0.1", 0))
+            address = f"127.0.0.1:{deaf.getsockname()[1]}"
+            with pytest.raises(httpx.ConnectError):
+                await client.get(f"http://{address}")
+            deaf.listen()
+            with pytest.raises(httpx.ConnectTimeout):
+                await client.get(f"https://{address}", timeout=0.03)
+            with pytest.raises(httpx.WriteTimeout):
+                slow = httpx.Timeout(10, write=0.03)
+                request = client.build_request(
+                    "POST", f"http://{address}", content=bytes(30_000_000), timeout=slow
+                )
+                request.stream = Body(request.content)
+                await client.send(request)
+        with pytest.raises(httpx.UnsupportedProtocol):
+            await client.get(f"ftp://{address}")
+
+
+@pytest.mark.parametrize(
+    ("trusted", "name"), [(1, "127.0.0.1"), (0, "127.0.0.1"), (1, "other.test")]
+)
+async def test_certificates_are_verified(transport, trusted, name, monkeypatch, tmp_path):
+    (AUTHORITY if trusted else trustme.CA()).cert_pem.write_to_path(tmp_path / "ca.pem")
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    async with (
+        serve(OK, tls=server_tls(name)) as server,
+        httpx.AsyncClient(transport=transport()) as client,
+    ):
+        if trusted and name == "127.0.0.1":
+            assert (await client.get(server.url)).text == "ok"
+        else:
+            with pytest.raises(httpx.ConnectError):
+                await client.get(server.url)
+            assert not server.requests
+
+
+async def test_leaving_a_body_closes_its_connection_and_leaks_no_generator(talk):
+    async with talk(chunked(b"a", b"b", STALL)) as (client, server):
+        body = Reply(await client.send(client.build_request("GET", "/"), stream=True))
+        assert (await body.read()).startswith(b"a")
+        await body.aclose()
+        await server.all_closed()
+
+
+@pytest.mark.parametrize("tls", [None, TLS])
+async def test_no_connection_is_lost_wherever_it_is_cancelled(tls):
+    async def scenario(point):
+        async with httpx.AsyncClient(transport=TrioTransport(verify=TRUSTING)) as client:
+            with point:
+                for _ in range(2):
+                    assert (await client.post(server.url, content=b"x")).text == "ab"
+            assert (await client.post(server.url)).text == "ab"
+        await server.all_closed()
+
+    async with serve(chunked(b"a", b"b"), tls=tls) as server:
+        assert await cancellation_sweep(scenario) > 10
+
+
+@pytest.mark.parametrize("hang_up", [CLOSE, RESET])
+async def test_ours_survives_a_close_that_crosses_the_request(hang_up):
+    async with (
+        serve(OK, [hang_up], OK) as server,
+        httpx.AsyncClient(transport=TrioTransport()) as client,
+    ):
+        assert [(await client.post(server.url)).text for _ in range(2)] == ["ok", "ok"]
+
+
+async def test_a_configured_proxy_is_used(monkeypatch):
+    async with serve(reply(b"proxied")) as proxy, serve(OK) as server:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        for no_proxy, expected in (("other.test", "proxied"), ("127.0.0.1", "ok")):
+            monkeypatch.setenv("no_proxy", no_proxy)
+            async with default_client(httpx.URL(server.url)) as client:
+                assert (await client.get(server.url)).text == expected
