@@ -11,6 +11,8 @@ from .._vocabulary.json import mend_surrogates
 
 Scalar: TypeAlias = str | int | float | bool
 
+MAX_CHOICES = 10_000
+
 
 def _scalar(value: Any, what: str) -> Scalar:
     """Refuse what one of the databases would change or reject."""
@@ -37,7 +39,10 @@ def checked_text(text: Any, what: str) -> str:
 def _choices(values: Iterable[Scalar]) -> tuple[Scalar, ...]:
     if isinstance(values, str):
         raise DefinitionError("AnyOf takes a list of values, not one str")
-    return tuple(_scalar(value, "a value in AnyOf") for value in values)
+    choices = tuple(_scalar(value, "a value in AnyOf") for value in values)
+    if len(choices) > MAX_CHOICES:
+        raise DefinitionError(f"AnyOf takes at most {MAX_CHOICES:,} values, not {len(choices):,}")
+    return choices
 
 
 @frozen

@@ -96,8 +96,9 @@ def _read_markdown(data: bytes, outline: Outline, max_bytes: int) -> None:
     outline.text("\n".join(lines[start:]))
 
 
+# Not all of <head>: where <body> is left out, libxml2 puts elements such as <main> there.
 _NOT_CONTENT = (
-    "//head | //script | //style | //template | //noscript | //svg | //nav"
+    "//title | //script | //style | //template | //noscript | //svg | //nav"
     " | //*[@role='navigation' or @role='search'] | //a[@class='headerlink']"
 )
 _MAIN = "//*[self::main or @role='main'][not(ancestor::main or ancestor::*[@role='main'])]"
@@ -158,6 +159,8 @@ def _outline_html(markup: str, outline: Outline) -> None:
         raise UnreadableError("its elements are nested too deeply")
     if root is None:
         return
+    if root.find(".//h1") is None:
+        outline.heading(1, root.findtext("head/title", ""))
     for element in root.xpath(_NOT_CONTENT):
         element.clear(keep_tail=True)
     flow = _Flow()

@@ -78,13 +78,14 @@ class Matrix:
         if not self._size:
             return []
         numbers, rows = self._numbers[: self._size], self._rows[: self._size]
+        # Not `@`, for which BLAS wakes threads that then spin, and take the model's cores.
         if among is None:
-            scores = rows @ vector
+            scores = np.vecdot(rows, vector)
         else:
             chosen = numbers.searchsorted(np.sort(np.fromiter(among, np.int64)))
             few = len(chosen) < self._size // 4  # Copying a row costs more than scoring it.
             numbers = numbers[chosen]
-            scores = rows[chosen] @ vector if few else (rows @ vector)[chosen]
+            scores = np.vecdot(rows[chosen], vector) if few else np.vecdot(rows, vector)[chosen]
         best = np.sort(scores.argpartition(-min(top, len(scores)))[-top:]) if len(scores) else []
         pairs = zip(numbers[best].tolist(), scores[best].tolist(), strict=True)
         return sorted(pairs, key=lambda pair: -pair[1])

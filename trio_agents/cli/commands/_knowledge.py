@@ -12,9 +12,12 @@ from .._terminal import one_line
 _CANDIDATES = 20
 
 
-def add_index_arguments(parser: argparse.ArgumentParser) -> None:
+def add_index_arguments(
+    parser: argparse.ArgumentParser, *, default_db: str | None = "kb.db"
+) -> None:
+    default = f" (default: {default_db})" if default_db else ""
     parser.add_argument(
-        "--db", default="kb.db", help="a SQLite file (default: kb.db), or a postgresql:// address"
+        "--db", default=default_db, help=f"the index: a SQLite file{default} or a postgresql:// URL"
     )
     parser.add_argument(
         "--embeddings",
@@ -33,9 +36,8 @@ def add_search_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mode", choices=["hybrid", "vectors", "keywords"], default="hybrid")
     parser.add_argument(
         "--rerank",
-        action=argparse.BooleanOptionalAction,
-        default=True,
-        help="let a local cross-encoder, which reads English, choose the best passages",
+        action="store_true",
+        help="let a local cross-encoder, which reads English, order the passages; it is slower",
     )
 
 
