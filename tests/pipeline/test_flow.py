@@ -109,7 +109,7 @@ async def test_a_slow_branch_holds_the_input_back_but_not_the_other_branch(autoj
             async for chunk in chunks:
                 seen += chunk
     assert set(seen) == {"fast"}
-    assert len(seen) <= source.made < 1000
+    assert len(seen) <= source.made < 2000
 
 
 @pytest.mark.parametrize("limits", [Limits(), Limits(buffer=1)])

@@ -9,7 +9,7 @@ from trio.lowlevel import ParkingLot, checkpoint, checkpoint_if_cancelled
 from .._runtime.call import Call
 from ._chunks import Sum, weight
 
-CAPACITY = 128
+CAPACITY = 256
 
 
 def nothing() -> None:
@@ -29,6 +29,7 @@ class Pipe:
         self.on_failure: Callable[[], object] = nothing
         self.watched_as: list[str] = []
         self.abandoned = False
+        self.batch_weight = 0  # Of what `take` gave last, so that it need not be weighed again.
         self._call = call
         self._capacity = min(CAPACITY, call.limits.buffer)
         self._max_weight = call.limits.buffer_bytes
@@ -52,12 +53,12 @@ class Pipe:
 
     async def send(self, chunks: Sequence[Any]) -> None:
         """Add a batch, and wait if that has filled the pipe."""
-        if self.put_all(chunks):
+        if self.put_all(chunks, sum(map(weight, chunks))):
             await self.room()
 
-    def put_all(self, chunks: Sequence[Any]) -> bool:
+    def put_all(self, chunks: Sequence[Any], their_weight: int) -> bool:
         self._waiting += chunks
-        self._weight += sum(map(weight, chunks))
+        self._weight += their_weight
         if self.watched_as:
             self._tell_listeners(chunks)
         if self._reader_waits and chunks:
@@ -97,7 +98,8 @@ class Pipe:
         if not self._waiting and self._call.errors:
             self.on_failure()
         await checkpoint_if_cancelled()
-        batch, self._waiting, self._weight = self._waiting, deque(), 0
+        batch, self.batch_weight = self._waiting, self._weight
+        self._waiting, self._weight = deque(), 0
         if self._writers:
             self._writers.unpark_all()
         return batch

@@ -14,8 +14,7 @@ from .._runtime.limits import DEFAULT_LIMITS, Limits
 from .._runtime.reader import Reader
 from .._vocabulary.listening import Listener, hooks_of
 from .._vocabulary.results import Result
-from ._chunks import weight
-from ._pipe import Pipe
+from ._pipe import CAPACITY, Pipe
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -39,12 +38,27 @@ class PipelineOptions(TypedDict, total=False):
 
 
 class _ChunkChannel(EventChannel):
-    def _account(self, item: object) -> None:
-        if type(item) is str:
-            self.text_sent += len(item)
-        else:
-            self._sizes.append(size := weight(item))
-            self._other_bytes += size
+    """Accounts for a batch at a time: each of its chunks counts for an equal share."""
+
+    async def send_batch(self, chunks: list[Any], weight: int) -> None:
+        share, sent = weight // len(chunks) + 1, 0
+        while sent < len(chunks) and not self._sealed:
+            if (room := self._room()) <= 0:
+                await self._wait_for_room()
+                continue
+            fit = (self._limits.buffer_bytes - self._other_bytes) // share or 1
+            part = chunks[sent : sent + min(room, fit, CAPACITY)]
+            sent += len(part)
+            self._sizes += [share] * len(part)
+            self._other_bytes += share * len(part)
+            self._put(part)
+
+    def take(self) -> Any:
+        self._other_bytes -= self._sizes.popleft()
+        if self._producer_waits:
+            self._producer_waits = False
+            self._producers.unpark_all()
+        return self.ready.popleft()
 
     def stop_waiting(self, on_full: Callable[[], None]) -> None:
         """Make room for what is still in the pipes, and never wait for the reader again."""
@@ -85,7 +99,7 @@ class PipelineCall(Call[Any]):
         else:
             while batch := await last.take():
                 self.began.set()
-                await channel.send(batch)
+                await channel.send_batch([*batch], last.batch_weight)
         await self._steps_over.wait()
         if self.errors:
             raise self.errors[0]

@@ -140,7 +140,7 @@ def parallel(
             nonlocal input_failed
             readers = [*inputs.values()]
             while readers and (batch := await source.take()):
-                for full in [pipe for pipe in readers if pipe.put_all(batch)]:
+                for full in [pipe for pipe in readers if pipe.put_all(batch, source.batch_weight)]:
                     await full.room()
                 readers = [pipe for pipe in readers if not pipe.abandoned]
             input_failed = bool(call.errors)
@@ -152,7 +152,8 @@ def parallel(
             pipe, silent = outputs[key], True
             while batch := await pipe.take():
                 silent = False
-                await out.send([Keyed({key: chunk}) for chunk in batch])
+                if out.put_all([Keyed({key: chunk}) for chunk in batch], pipe.batch_weight):
+                    await out.room()
             if call.errors and not input_failed:
                 nursery.cancel_scope.cancel()
             elif silent and not call.errors:

@@ -1,0 +1,47 @@
+"""Times contestants in turn in one process, each on its own event loop."""
+
+import gc
+import os
+import statistics
+import time
+
+import trio
+import uvloop
+
+os.environ.update(
+    AGNO_TELEMETRY="false", LANGSMITH_TRACING="false", OPENAI_AGENTS_DISABLE_TRACING="1"
+)
+
+
+async def _seconds(contestant, times):
+    async with contestant() as job:
+        await job()
+        gc.collect()
+        start = time.process_time()
+        for _ in range(times):
+            await job()
+        return (time.process_time() - start) / times
+
+
+def cpu_seconds(contestants, *, times=1, repeat=3):
+    """The median CPU time of a job, by name. Names that start with `trio_agents` run on Trio.
+
+    A contestant is an async context manager that gives the job. One run of it is a warm-up.
+    """
+    samples = {name: [] for name in contestants}
+    for _ in range(repeat):
+        for name, contestant in contestants.items():
+            if name.startswith("trio_agents"):
+                samples[name].append(trio.run(_seconds, contestant, times))
+            else:
+                samples[name].append(uvloop.run(_seconds(contestant, times)))
+    return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+def report(title, seconds, scale, unit):
+    """Print each figure, and its ratio to the cheapest peer's."""
+    peers = [value for name, value in seconds.items() if not name.startswith("trio_agents")]
+    print(title)
+    for name, value in seconds.items():
+        ratio = f"{value / min(peers):8.3f}" if peers else ""
+        print(f"  {name:32}{value * scale:10.2f} {unit}{ratio}", flush=True)
