@@ -8,7 +8,7 @@ from attrs import field, fields, frozen
 from .messages import AssistantMessage, Citation, Message, Text, ToolCall
 
 FinishReason: TypeAlias = Literal[
-    "stop", "tool_calls", "length", "content_filter", "refusal", "interrupted"
+    "stop", "tool_calls", "length", "content_filter", "refusal", "interrupted", "paused"
 ]
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
