@@ -13,5 +13,14 @@ os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", AWS_EC2_METADATA_DISABLED="true"
 def no_outside_settings(monkeypatch):
     """No test may pick up a real key, or be sent to another host."""
     for name in list(os.environ):
-        if name.upper().endswith(("_API_KEY", "_BASE_URL", "_AUTH_TOKEN", "_BEDROCK", "_OPENAI_ENDPOINT", "_BEDROCK_RUNTIME")):
+        if name.upper().endswith(
+            (
+                "_API_KEY",
+                "_BASE_URL",
+                "_AUTH_TOKEN",
+                "_BEDROCK",
+                "_OPENAI_ENDPOINT",
+                "_BEDROCK_RUNTIME",
+            )
+        ):
             monkeypatch.delenv(name)

@@ -14,7 +14,9 @@ BLOCK = re.compile(r"(<!-- not run:.*?-->\n+)?^```python\n(.*?)^```", re.MULTILI
 ABSENT = re.compile(r"MissingExtraError|No module named '(?!trio_agents)")
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
 def test_the_examples_of_a_page_run_as_one_program(page, tmp_path, monkeypatch):
     blocks = BLOCK.findall(page.read_text())
     for _, code in blocks:
