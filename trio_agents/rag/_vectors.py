@@ -86,6 +86,8 @@ class Matrix:
             few = len(chosen) < self._size // 4  # Copying a row costs more than scoring it.
             numbers = numbers[chosen]
             scores = np.vecdot(rows[chosen], vector) if few else np.vecdot(rows, vector)[chosen]
-        best = np.sort(scores.argpartition(-min(top, len(scores)))[-top:]) if len(scores) else []
+        if not len(scores):
+            return []
+        best = np.sort(scores.argpartition(-min(top, len(scores)))[-top:])
         pairs = zip(numbers[best].tolist(), scores[best].tolist(), strict=True)
         return sorted(pairs, key=lambda pair: -pair[1])
