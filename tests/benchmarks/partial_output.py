@@ -1,22 +1,30 @@
-"""CPU to read a large object as partial values. Needs pydantic-ai-slim and uvloop.
+"""CPU to read a large object as partial values: `python partial_output.py [--every-chunk]`.
 
-Both models are in the process, and give the same pieces of text. `--every-chunk` also times
-pydantic-ai with its debouncing off, which takes minutes.
+Needs pydantic-ai-slim[openai] and uvloop. Both libraries read the same pieces of text, from a
+server on loopback and then from a model in the process. `--every-chunk` also times pydantic-ai
+with its debouncing off, which is slow.
 """
 
 import asyncio
 import json
-import sys
-from contextlib import nullcontext
+import threading
+from contextlib import asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from sys import argv
 
 from _cpu import cpu_seconds, report
+from openai import AsyncOpenAI
 from pydantic_ai import Agent as PeerAgent
 from pydantic_ai import NativeOutput
 from pydantic_ai.models.function import FunctionModel
+from pydantic_ai.models.openai import OpenAIChatModel
 from pydantic_ai.profiles import ModelProfile
+from pydantic_ai.providers.openai import OpenAIProvider
 
 from trio_agents import Agent
+from trio_agents.providers import OpenAIChat
 from trio_agents.testing import ScriptedModel
 
 PIECE = 16
@@ -45,9 +53,34 @@ def pieces_of(answer):
     return [text[at : at + PIECE] for at in range(0, len(text), PIECE)]
 
 
-def ours(answer):
-    agent = Agent(ScriptedModel(pieces_of(answer), repeat=True))
+@contextmanager
+def serving(answer):
+    """It writes bytes that were made beforehand, so it adds next to no CPU."""
+    head = {"id": "1", "object": "chat.completion.chunk", "created": 1, "model": "gpt-4o"}
+    choices = [{"delta": {"content": piece}} for piece in pieces_of(answer)]
+    choices.append({"delta": {}, "finish_reason": "stop"})
+    events = [json.dumps({**head, "choices": [{"index": 0, **choice}]}) for choice in choices]
+    body = "".join(f"data: {event}\n\n" for event in [*events, "[DONE]"]).encode()
 
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["content-length"]))
+            self.send_response_only(200)
+            self.send_header("content-type", "text/event-stream")
+            self.send_header("content-length", str(len(body)))
+            self.end_headers()
+            self.wfile.write(body)
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}/v1"
+        finally:
+            server.shutdown()
+
+
+@asynccontextmanager
+async def ours(answer, url):
     async def job():
         async with agent.stream("go", output=Catalogue) as events:
             async for value in events.partial_values():
@@ -55,10 +88,14 @@ def ours(answer):
         assert events.output == answer
         assert len(last["items"]) == len(answer.items)
 
-    return lambda: nullcontext(job)
+    scripted = ScriptedModel(pieces_of(answer), repeat=True)
+    async with OpenAIChat("gpt-4o", base_url=url, api_key="unused") if url else scripted as model:
+        agent = Agent(model)
+        yield job
 
 
-def theirs(answer, **options):
+@asynccontextmanager
+async def theirs(answer, url, **options):
     pieces = pieces_of(answer)
 
     async def stream(messages, info):
@@ -66,34 +103,39 @@ def theirs(answer, **options):
             await asyncio.sleep(0)
             yield piece
 
-    profile = ModelProfile(supports_json_schema_output=True)
-    model = FunctionModel(stream_function=stream, profile=profile)
-    agent = PeerAgent(model, output_type=NativeOutput(Catalogue))
-
     async def job():
         async with agent.run_stream("go") as run:
             async for value in run.stream_output(**options):
                 last = value
         assert last == answer
 
-    return lambda: nullcontext(job)
+    async with AsyncOpenAI(base_url=url, api_key="unused") if url else nullcontext() as client:
+        if url:
+            model = OpenAIChatModel("gpt-4o", provider=OpenAIProvider(openai_client=client))
+        else:
+            profile = ModelProfile(supports_json_schema_output=True)
+            model = FunctionModel(stream_function=stream, profile=profile)
+        agent = PeerAgent(model, output_type=NativeOutput(Catalogue))
+        yield job
 
 
 def main():
     answer = catalogue(100_000)
-    entrants = {"trio_agents": ours(answer), "pydantic-ai, a value each 0.1 s": theirs(answer)}
-    report("100 KB", cpu_seconds(entrants), 1e3, "ms")
-    if "--every-chunk" in sys.argv:
-        entrants = {"trio_agents": ours(answer), "pydantic-ai": theirs(answer, debounce_by=None)}
-        report("100 KB, a value for each chunk", cpu_seconds(entrants, repeat=1), 1e3, "ms")
-    growth = {
-        f"trio_agents, {size // 1000} KB {shape}": ours(
-            catalogue(size, one_string=shape == "string")
-        )
-        for shape in ("array", "string")
-        for size in (100_000, 1_000_000)
-    }
-    report("Growth", cpu_seconds(growth, repeat=1), 1e3, "ms")
+    with serving(answer) as served:
+        for title, url in [("100 KB over HTTP", served), ("100 KB in the process", None)]:
+            entrants = {
+                "trio_agents": partial(ours, answer, url),
+                "pydantic-ai, a value each 0.1 s": partial(theirs, answer, url),
+            }
+            if "--every-chunk" in argv:
+                entrants["pydantic-ai, each chunk"] = partial(theirs, answer, url, debounce_by=None)
+            report(title, cpu_seconds(entrants, repeat=1), 1e3, "ms")
+    for shape in ("array", "string"):
+        for size in (100_000, 1_000_000):
+            answer = catalogue(size, one_string=shape == "string")
+            with serving(answer) as url:
+                seconds = cpu_seconds({"trio_agents": partial(ours, answer, url)}, repeat=1)
+            report(f"One {shape} of {size // 1000} KB over HTTP", seconds, 1e3, "ms")
 
 
 if __name__ == "__main__":

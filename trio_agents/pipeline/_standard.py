@@ -1,7 +1,6 @@
 """The steps that come with the library: templates, parsers and `parallel`."""
 
 from collections.abc import Callable, Iterable, Mapping
-from string import Formatter
 from typing import Any
 
 import trio
@@ -14,6 +13,7 @@ from .._typing.partial import PartialJSON
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import DefinitionError, OutputError, UsageError
 from .._vocabulary.messages import Message, SystemMessage, UserMessage
+from .._vocabulary.templates import Template
 from ._agents import plain
 from ._chunks import ArraySoFar, Keyed, ObjectSoFar
 from ._pipe import Pipe, nothing
@@ -23,10 +23,8 @@ from ._step import Stage, Step, step
 
 def template(user: str, *, system: str | None = None) -> Step[Any, list[Message]]:
     """Fill `{name}` placeholders from a dict, or the only one from any value, to make messages."""
-    parsed = [*Formatter().parse(user), *Formatter().parse(system or "")]
-    names = {name for _, name, _, _ in parsed if name is not None}
-    if not all(name.isidentifier() for name in names):
-        raise DefinitionError("a placeholder is a name in braces; write {{ and }} for braces")
+    asks, instructs = Template(user), Template(system or "")
+    names = asks.names | instructs.names
 
     async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
         given = await source.gather()
@@ -35,8 +33,8 @@ def template(user: str, *, system: str | None = None) -> Step[Any, list[Message]
         if missing := names - given.keys():
             raise UsageError(f"the template needs a dict with the keys {sorted(missing)}")
         values = {name: plain(given[name]) for name in names}
-        question = UserMessage(user.format_map(values))
-        out.put([SystemMessage(system.format_map(values)), question] if system else [question])
+        question = UserMessage(asks.render(values))
+        out.put([SystemMessage(instructs.render(values)), question] if system else [question])
 
     return Step(Stage(flow, ("template",)))
 
