@@ -1,15 +1,18 @@
 """LLM agents on Trio that are safe to stop."""
 
+from typing import TYPE_CHECKING
+
 from . import events
 from ._front.agent import Agent, CallOptions
 from ._front.declarations import Attachment, Conversation, Dependencies, prompt
 from ._front.services import ServiceCall
 from ._front.streams import EventStream, TextStream
 from ._front.token_stream import TokenStream
+from ._lazy import lazy_names
 from ._models.protocol import FullModel, Model
 from ._offload import offload
 from ._runtime.limits import Limits
-from ._tools.approval import Allow, ApprovalRequest, Deny, Edit
+from ._tools.approval import Allow, ApprovalRequest, Deny, Edit, Park
 from ._tools.context import ToolContext
 from ._tools.tool import Tool, tool
 from ._tools.toolbox import ToolSource
@@ -18,7 +21,9 @@ from ._vocabulary.errors import (
     AnswerError,
     AuthenticationError,
     BlockingComponentError,
+    CallParkedError,
     CallStoppedError,
+    ClaimLostError,
     CommitUnknownError,
     CompensationError,
     ContextLengthError,
@@ -75,6 +80,21 @@ from ._vocabulary.requests import (
 from ._vocabulary.results import Content, Invocation, Result, ToolExecution, UnsettledEffect
 from ._vocabulary.serialise import messages_from_json, messages_to_json
 
+if TYPE_CHECKING:
+    from ._front.calls import Calls
+    from ._runtime.journal.entries import CallRecord, ToolRecord
+    from ._runtime.journal.recovery import RecoveryReport
+else:
+    __getattr__ = lazy_names(
+        __name__,
+        {
+            "Calls": "._front.calls",
+            "CallRecord": "._runtime.journal.entries",
+            "RecoveryReport": "._runtime.journal.recovery",
+            "ToolRecord": "._runtime.journal.entries",
+        },
+    )
+
 __all__ = [
     "Agent",
     "Allow",
@@ -85,11 +105,15 @@ __all__ = [
     "AuthenticationError",
     "BlockingComponentError",
     "CallOptions",
+    "CallParkedError",
+    "CallRecord",
     "CallStoppedError",
+    "Calls",
     "ChatChunk",
     "ChatRequest",
     "ChatResponse",
     "Citation",
+    "ClaimLostError",
     "CommitUnknownError",
     "CompensationError",
     "Content",
@@ -122,8 +146,10 @@ __all__ = [
     "OutputError",
     "OutputRejectedError",
     "OutputSpec",
+    "Park",
     "ProviderPart",
     "RateLimitError",
+    "RecoveryReport",
     "ReentrantCallError",
     "Result",
     "RoundLimitError",
@@ -141,6 +167,7 @@ __all__ = [
     "ToolContext",
     "ToolError",
     "ToolExecution",
+    "ToolRecord",
     "ToolResultMessage",
     "ToolSource",
     "ToolSpec",

@@ -1,8 +1,21 @@
 """A database, and a world outside it that outlives any process."""
 
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 
-from trio_agents import stores
+import trio
+
+from trio_agents import Agent, ModelError, ToolContext, UserMessage, stores, tool
+from trio_agents.testing import ScriptedModel, tool_call
+
+ROOT = Path(__file__).parents[2]
 
 
 class Place:
@@ -28,3 +41,161 @@ class Place:
             return cursor.fetchall() if cursor.description else []
         finally:
             connection.close()
+
+    def live_owners(self):
+        locks = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND mode = 'ExclusiveLock'"
+        return set(self.sql(locks)) if self.is_postgres else set()
+
+    def open_rows(self):
+        [(count,)] = self.sql(
+            "SELECT (SELECT count(*) FROM trio_agents_steps) + (SELECT count(*) FROM"
+            " trio_agents_calls WHERE state NOT IN ('committed', 'undone'))"
+        )
+        return count
+
+
+@dataclass
+class Booking:
+    item: str
+    day: date
+
+
+def by_round(*rounds):
+    """A model that keeps no count of its own, so that any process may go on with its call."""
+
+    def answer(request):
+        asked = max(at for at, it in enumerate(request.messages) if type(it) is UserMessage)
+        step = rounds[sum(hasattr(it, "tool_calls") for it in request.messages[asked:])]
+        return step(request) if callable(step) else step
+
+    return ScriptedModel(answer, repeat=True)
+
+
+def booking(item):
+    return tool_call("book", item=item, day="2030-01-02")
+
+
+class World:
+    """Its ledger is a file of lines. `moment` is called wherever a process might die."""
+
+    def __init__(self, ledger, *, when_unknown=False, idempotent=False):
+        self.ledger = Path(ledger)
+        self.moment = lambda name: None
+
+        @tool(idempotent=idempotent)
+        async def book(item: str, day: date, context: ToolContext) -> Booking:
+            """Book an item."""
+            self.write("book", item, context.idempotency_key)
+            await trio.lowlevel.checkpoint()
+            return Booking(item, day)
+
+        @book.compensate(when_unknown=when_unknown)
+        async def unbook(result: Booking | None, item: str, day: date, context: ToolContext):
+            assert result == Booking(item, day) or (when_unknown and result is None)
+            assert type(day) is date
+            self.write("unbook", item, context.idempotency_key)
+
+        self.book = book
+
+    def write(self, *line):
+        self.moment(f"before {line[0]} {line[1]}")
+        with self.ledger.open("a") as file:
+            file.write(json.dumps(line) + "\n")
+        self.moment(f"after {line[0]} {line[1]}")
+
+    def lines(self, kind):
+        text = self.ledger.read_text() if self.ledger.exists() else ""
+        return [tuple(line[1:]) for line in map(json.loads, text.splitlines()) if line[0] == kind]
+
+    @property
+    def standing(self):
+        """Each key counts once, as it would at a service that honours idempotency keys."""
+        return sorted(item for item, _ in set(self.lines("book")) - set(self.lines("unbook")))
+
+    def trip(self, store, *, fails=False, nested=False, **options):
+        """Two rounds of tools, which book a and b, and then c."""
+
+        def asked(number, answer):
+            return lambda request: self.write("ask", number) or answer
+
+        first, tools = ["Booking. ", booking("a"), booking("b")], [self.book]
+        if nested:
+            inner = Agent(by_round(first, "Booked."), tools=[self.book])
+            first, tools = tool_call("helper", task="a and b"), [self.book, inner.as_tool("helper")]
+        last = ModelError("down") if fails else "Done."
+        model = by_round(asked(1, first), asked(2, booking("c")), asked(3, last))
+        return Agent(model, tools=tools, store=store, **options)
+
+
+def _live_until(place, ledger, point, world={}, trip={}, call={}, stream=False, recover=False):  # noqa: B006
+    """Make a call, or recover, and be killed at moment number `point`, or the one of that name."""
+    world, passed = World(ledger, **world), []
+
+    def moment(name):
+        passed.append(name)
+        if point in (name, len(passed) - 1):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    async def main():
+        async with Place(*place).store() as store:
+            driver = store.database.driver
+            transact = driver.transact
+
+            def watched(work, flush, closing):
+                if not flush:
+                    return transact(work, flush, closing)
+                result = transact(lambda s: (work(s), moment("in a write"))[0], flush, closing)
+                moment("after a write")
+                return result
+
+            driver.transact, world.moment = watched, moment
+            agent = world.trip(store, **trip)
+            try:
+                if recover:
+                    await agent.recover()
+                elif stream:
+                    async with agent.stream_text("go", **call) as pieces:
+                        async for _ in pieces:
+                            pass
+                else:
+                    await agent.run("go", **call)
+            except ModelError:
+                pass
+
+    trio.run(main)
+
+
+class Crasher:
+    """Runs `_live_until` in real processes. They are forked from one, to save the imports."""
+
+    def __init__(self):
+        command = [sys.executable, "-m", "tests.durable.world"]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
+
+    def __call__(self, place, ledger, point, **options):
+        """Whether the process was killed, rather than reaching its end."""
+        job = {"place": [str(place.folder), place.address], "ledger": str(ledger), "point": point}
+        owners = place.live_owners()
+        print(json.dumps(job | options), file=self.process.stdin, flush=True)
+        code = int(self.process.stdout.readline())
+        assert code in (0, -signal.SIGKILL)
+        while place.live_owners() - owners:  # PostgreSQL takes a moment to see the socket close.
+            time.sleep(0.005)
+        return code != 0
+
+
+def _serve():
+    from tests.durable import world
+
+    for line in sys.stdin:
+        job = json.loads(line)
+        Place(*job["place"]).store()  # This loads its modules, and opens nothing.
+        if not (child := os.fork()):
+            world._live_until(**job)
+            os._exit(0)
+        print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+
+
+if __name__ == "__main__":
+    _serve()

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypedDict, TypeVar, Unpack, overload
 
 import trio
+from attrs import evolve
 
 from .._models.protocol import Model, full_model
 from .._offload import require_async
@@ -13,22 +14,26 @@ from .._runtime.channel import EventChannel
 from .._runtime.limits import DEFAULT_LIMITS, Limits
 from .._runtime.loop import converse
 from .._runtime.plan import Augmenter, ErrorHandler, Plan, Question, System, Window
-from .._tools.approval import Approver
+from .._tools.approval import Approver, Decisions
 from .._tools.tool import AnyTool, ToolOptions
-from .._tools.toolbox import Tools, ToolSupply
+from .._tools.toolbox import ToolList, Tools, ToolSupply
 from .._typing.output import output_type
-from .._vocabulary.errors import UsageError
-from .._vocabulary.listening import Listener, hooks_of
+from .._vocabulary.errors import StoreError, UsageError
+from .._vocabulary.listening import Listener, hooks_of, logger
 from .._vocabulary.messages import Message, Prompt, UserMessage
 from .._vocabulary.requests import NO_SETTINGS, ModelSettings
 from .._vocabulary.results import Result
 from ..guardrails import InputGuardrail, Moderator, OutputGuardrail
 from ..stores._memory import MemoryStore
-from ..stores._protocol import Store
+from ..stores._protocol import Journaling, Store
 from .blocking import run_blocking
 from .services import Adapter, implement
 from .streams import EventStream, TextStream
 from .sub_agents import agent_tool
+
+if TYPE_CHECKING:
+    from .._runtime.journal.entries import CallRecord
+    from .._runtime.journal.recovery import Recoverer, RecoveryReport
 
 T = TypeVar("T")
 
@@ -40,7 +45,8 @@ class CallOptions(TypedDict, total=False):
         conversation: The id under which the store keeps this turn, after the earlier ones.
         history: Earlier messages, for callers who keep their own.
         dependencies: Anything that tools and hooks need. It is never stored or sent.
-        call_id: The call's id, from which its idempotency keys come.
+        call_id: The call's id, from which its idempotency keys come. On a durable store, a call
+            with the same id resumes it, or gives its stored result.
     """
 
     conversation: str | None
@@ -71,6 +77,7 @@ class Agent:
         system: System = None,
         tools: Tools = (),
         store: Store | None = None,
+        dependencies: Any = None,
         window: Window | None = None,
         retrieval: Augmenter | None = None,
         input_guardrails: Sequence[InputGuardrail] = (),
@@ -102,6 +109,7 @@ class Agent:
             if part is not None:
                 require_async(role, part, *methods)
         self._system = system
+        self._dependencies = dependencies
         self._settings = settings or NO_SETTINGS
         self._accept_incomplete = accept_incomplete
         self._thread_limiter = thread_limiter
@@ -120,6 +128,14 @@ class Agent:
             on_argument_error=on_argument_error,
             eager_tools=eager_tools,
         )
+        self._recoverer: Recoverer | None = None
+        if isinstance(store, Journaling):
+            from .._runtime.journal import recovery
+
+            self._recoverer = recovery.Recoverer(
+                self._plan, name, self.limits, self._hooks, dependencies
+            )
+            self._plan = evolve(self._plan, durability=self._recoverer)
 
     def _question(self, prompt: Prompt, output: Any, options: CallOptions) -> Question:
         if unknown := options.keys() - _CALL_OPTIONS:
@@ -140,7 +156,11 @@ class Agent:
             None if output is str else output_type(output),
             self._settings | options.get("settings"),
             options.get("accept_incomplete", self._accept_incomplete),
+            has_id=bool(options.get("call_id")),
         )
+
+    def _or_ours(self, dependencies: Any) -> Any:
+        return self._dependencies if dependencies is None else dependencies
 
     def _call(
         self, question: Question, options: CallOptions, reads: Literal["text", "events", None]
@@ -153,7 +173,7 @@ class Agent:
             channel=reads and EventChannel(limits, text_only=reads == "text"),
             id=options.get("call_id"),
             conversation=options.get("conversation"),
-            dependencies=options.get("dependencies"),
+            dependencies=self._or_ours(options.get("dependencies")),
             name=self.name,
             thread_limiter=self._thread_limiter,
         )
@@ -214,11 +234,93 @@ class Agent:
             partial(self._call, self._question(prompt, str, options), options, "text")
         )
 
+    def _durable(self) -> "Recoverer":
+        if self._recoverer is None:
+            raise UsageError("only an agent on SQLiteStore or PostgresStore keeps its calls")
+        return self._recoverer
+
+    @overload
+    async def resume(
+        self, call_id: str, decision: Decisions = None, /, **options: Unpack[CallOptions]
+    ) -> Result[str]: ...
+    @overload
+    async def resume(
+        self,
+        call_id: str,
+        decision: Decisions = None,
+        /,
+        *,
+        output: type[T],
+        **options: Unpack[CallOptions],
+    ) -> Result[T]: ...
+    @trio.lowlevel.enable_ki_protection
+    async def resume(
+        self,
+        call_id: str,
+        decision: Decisions = None,
+        /,
+        *,
+        output: object = str,
+        **options: Unpack[CallOptions],
+    ) -> Result[Any]:
+        """Go on with a parked or dead call. The store has its prompt, but not its options.
+
+        `decision` is for every tool call that awaits approval, or maps their ids to decisions.
+        """
+        from .calls import Calls
+
+        calls = Calls(self.store)
+        if (record := await calls.get(call_id)) is None:
+            raise UsageError(f"the store has no call {call_id!r} to resume")
+        self._durable().check_ours(call_id, record.agent)
+        if options.get("conversation", record.conversation) != record.conversation:
+            raise UsageError(f"call {call_id!r} belongs to another conversation")
+        options |= {"call_id": call_id, "conversation": record.conversation}
+        question = evolve(self._question((), output, options), resumes=True)
+        if decision is not None and record.state not in ("dead", "undone"):
+            await calls.decide(call_id, decision)
+        return await self._call(question, options, None).run()
+
+    async def recover(self, *, dependencies: Any = None, tools: ToolList = ()) -> "RecoveryReport":
+        """Undo this agent's calls whose process has died, or which have expired.
+
+        `tools` adds compensators that are not the agent's, such as that of a retired tool.
+        Cancelling waits for the calls that are being undone, and leaves the rest.
+        """
+        if self._recoverer is None:
+            from .._runtime.journal.recovery import RecoveryReport
+
+            await trio.lowlevel.checkpoint()
+            return RecoveryReport()
+        extra = ToolSupply(tools, has_approver=True)
+        return await self._recoverer.recover(self._or_ours(dependencies), extra)
+
+    async def keep_recovering(
+        self, *, every: float = 30.0, dependencies: Any = None, tools: ToolList = ()
+    ) -> NoReturn:
+        """`recover` every so many seconds, until cancelled. A failing store is only logged."""
+        tools = list(tools)
+        while True:
+            try:
+                await self.recover(dependencies=dependencies, tools=tools)
+            except StoreError as error:
+                logger.error("recovery failed, and is tried again in %g s: %s", every, error)
+            await trio.sleep(every)
+
+    async def abandon(self, call_id: str, /, *, dependencies: Any = None) -> "CallRecord | None":
+        """Undo a parked or resumable call now, and give its record, or `None` if there is none.
+
+        A live call is waited for. One that has committed stands.
+        """
+        return await self._durable().abandon(call_id, self._or_ours(dependencies))
+
     def as_tool(
         self, name: str | None = None, *, output: object = str, **options: Unpack[ToolOptions]
     ) -> AnyTool:
         """This agent as another's tool. Its effects commit, or are undone, with the outer call."""
-        return agent_tool(self, name or self.name, output, options)
+        tool = agent_tool(self, name or self.name, output, options)
+        tool.inner_tools = self._plan.tools
+        return tool
 
     def implement(
         self, interface: Callable[[], T], /, *, adapters: Mapping[Any, Adapter] | None = None

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
@@ -21,6 +21,9 @@ from .limits import Limits
 from .outcome import interrupt_in, leaves, one_error, without_cancellation
 from .threads import limiter_for
 from .undo import Effect, newest_first
+
+if TYPE_CHECKING:
+    from .journal.writing import Journal
 
 T = TypeVar("T")
 
@@ -78,8 +81,8 @@ class Call(Owner, Generic[T]):
         super().__init__(None)
         self.token = trio.lowlevel.current_trio_token()
         owner = current_owner.get()
-        self._owner = owner if owner and owner.open and owner.call.token is self.token else None
-        self.parent: Call[Any] | None = self._owner.call if self._owner else None
+        self.owner = owner if owner and owner.open and owner.call.token is self.token else None
+        self.parent: Call[Any] | None = self.owner.call if self.owner else None
         self.depth: int = self.parent.depth + 1 if self.parent else 0
         outer = self.parent.observer if self.parent else None
         self.invocation = Invocation(
@@ -94,6 +97,11 @@ class Call(Owner, Generic[T]):
         self.channel = channel
         self.wants_events = channel is not None and not channel.text_only
         self.thread_limiter = thread_limiter
+        # On a durable store: where its tools are recorded, and the record that it must end.
+        self.journal: Journal | None = (
+            adopter.call.journal if (adopter := self._adopter()) else None
+        )
+        self.kept_journal: Journal | None = None
         self.attempt = 1
         self.tool_calls = 0
         self.errors: list[BaseException] = []
@@ -101,13 +109,13 @@ class Call(Owner, Generic[T]):
         self.result: Result[T] | None = None
         self.turn: PendingTurn | None = None
         self.result_so_far: Callable[[], Result[Any]] | None = None
-        self.committed = self.deciding = self.over = False
+        self.committed = self.parked = self.deciding = self.over = False
         self.cancellation: trio.Cancelled | None = None
         self._work = work
-        self._keep = False
+        self._keep = self._aborted = False
         self._scope = trio.CancelScope()
         self._nursery: trio.Nursery | None = None
-        self._seat: Seat | None = None
+        self.seat: Seat | None = None
         self._reserved: list[Seat] = []
         if channel is not None:
             channel.on_overflow = self.fail
@@ -143,15 +151,15 @@ class Call(Owner, Generic[T]):
         """Wait for the conversation, read it, and have `turn` stored in it when the call ends."""
         assert self.turn is not None
         for outer in self.lineage():
-            if (held := outer._seat) and held.store is store and held.conversation == conversation:
+            if (held := outer.seat) and held.store is store and held.conversation == conversation:
                 raise errors.ReentrantCallError(
                     f"conversation {conversation!r} is held by a call that waits for this one; "
                     "give the inner call another conversation, or none"
                 )
-        self._seat = await Seat.take(store, conversation, self._root())
+        self.seat = await Seat.take(store, conversation, self.root())
         await checkpoint_if_cancelled()
-        history = await self._seat.read()
-        self._seat.turns.append(self.turn)
+        history = await self.seat.read()
+        self.seat.turns.append(self.turn)
         return history
 
     # Stopping.
@@ -177,7 +185,7 @@ class Call(Owner, Generic[T]):
 
     def abort(self) -> None:
         """Stop, and undo, unless it is too late for that."""
-        self._keep = False
+        self._keep, self._aborted = False, True
         self.stop()
 
     def fail(self, error: BaseException) -> None:
@@ -200,9 +208,9 @@ class Call(Owner, Generic[T]):
         current_owner.set(self)
         current_observer.set(self.observer)
         self.observer.notify("on_call_start")
-        if self._owner is not None:
-            self._owner.running.add(self)
-            if self._owner.stopped:
+        if self.owner is not None:
+            self.owner.running.add(self)
+            if self.owner.stopped:
                 self.stop()
         try:
             await self._do_work()
@@ -213,7 +221,7 @@ class Call(Owner, Generic[T]):
             self.errors.append(error)
         self.open = False
         unknown = any(isinstance(error, errors.CommitUnknownError) for error in self.errors)
-        if not self.committed and not (self.deciding and unknown):
+        if not (self.committed or self.parked or (self.deciding and unknown)):
             await self._roll_back()
         self._end()
 
@@ -237,6 +245,11 @@ class Call(Owner, Generic[T]):
             await self.undo([effect for effect in self.effects if effect.abandoned])
             self.result = self.result_so_far()
         await checkpoint_if_cancelled()
+        journal = self.kept_journal
+        if journal and self.errors == [journal.parking] and not (self.unsettled or self._aborted):
+            self.deciding = True
+            await journal.park(self._seats())
+            self.parked = True
         if (
             self.errors
             or self.unsettled
@@ -249,13 +262,17 @@ class Call(Owner, Generic[T]):
         if (adopter := self._adopter()) is not None:
             adopter.effects += self.effects
             adopter.turns += self._all_turns()
+            if self.journal is not None:
+                self.journal.adopted(self)
             self.committed = True
             return
         seats = self._seats()
-        if seats:
-            await seats[0].write(self.limits.store_timeout)
+        if journal is not None:
+            await journal.commit(self.result, seats)
+        elif seats:
+            await seats.pop(0).write(self.limits.store_timeout)
         self.committed = True
-        for seat in seats[1:]:
+        for seat in seats:
             try:
                 await seat.write(self.limits.store_timeout)
             except Exception:
@@ -263,8 +280,12 @@ class Call(Owner, Generic[T]):
 
     async def undo(self, effects: Iterable[Effect]) -> None:
         """Undo those that have not been tried yet, newest first. Never raises."""
+        journal = self.journal or self.root().kept_journal
         for effect in newest_first(effects):
             if not effect.claim():
+                continue
+            if journal is not None and (refusal := await journal.before_undo(effect)):
+                self.unsettled.append(effect.unsettled(refusal))
                 continue
             undoing = Owner(self, adopts=False)
             previous = current_owner.set(undoing)
@@ -272,6 +293,8 @@ class Call(Owner, Generic[T]):
             unsettled = await effect.undo(self.limits.undo_timeout, limiter)
             current_owner.reset(previous)
             undoing.open = False
+            if journal is not None:
+                await journal.after_undo(effect)
             if unsettled is not None:
                 self.unsettled.append(unsettled)
                 if unsettled.error and (interrupt := interrupt_in(unsettled.error)):
@@ -286,6 +309,8 @@ class Call(Owner, Generic[T]):
     async def _roll_back(self) -> None:
         if not self.stopped:
             self.stop()
+        if (journal := self.kept_journal) is not None and journal.parking in self.errors:
+            self.errors.remove(journal.parking)
         await self.undo(self.effects)
         for turn in self._all_turns():
             turn.kept = False
@@ -299,13 +324,19 @@ class Call(Owner, Generic[T]):
                     self.cancellation = cancellation
             self.dismiss_reader()
         if self._adopter() is None:
-            for seat in self._seats():
-                try:
-                    await seat.write(self.limits.store_timeout)
-                except errors.CommitUnknownError as error:
-                    self.errors.append(error.__cause__ or error)
-                except BaseException as error:
-                    self.errors.append(error)
+            seats = self._seats()
+            if journal is not None:
+                await self._store_after_undo(journal.close(seats))
+            for seat in seats:
+                await self._store_after_undo(seat.write(self.limits.store_timeout))
+
+    async def _store_after_undo(self, write: Awaitable[None]) -> None:
+        try:
+            await write
+        except errors.CommitUnknownError as error:
+            self.errors.append(error.__cause__ or errors.StoreError(str(error)))
+        except BaseException as error:
+            self.errors.append(error)
 
     def _end(self) -> None:
         adopter = self._adopter()
@@ -313,19 +344,19 @@ class Call(Owner, Generic[T]):
             if adopter is None:
                 seat.release()
             else:
-                root = self._root()
+                root = self.root()
                 root._reserved.append(seat)
                 seat.reserve(root)
-        self._seat = None
-        if self._owner is not None:
-            self._owner.running.discard(self)
+        self.seat = None
+        if self.owner is not None:
+            self.owner.running.discard(self)
         if adopter is not None and self.unsettled:
             # Whatever the tool makes of the exception, the model must not go on to charge again.
             adopter.call.unsettled += self.unsettled
             for error in self.errors:
                 adopter.call.fail(error)
             adopter.call.abort()
-        if (self.errors or self.unsettled) and self.observer.hooks:
+        if (self.errors or self.unsettled) and self.observer.hooks and not self.parked:
             self.observer.notify("on_error", self.outcome())
         self.observer.notify("on_call_end", self.result if self.committed else None)
         self.over = True
@@ -335,19 +366,19 @@ class Call(Owner, Generic[T]):
 
     def _let_go(self) -> None:
         """End the reference cycles, which would leave every call to the cycle collector."""
-        self.result_so_far = self._nursery = None
+        self.result_so_far = self._nursery = self.journal = self.kept_journal = None
         if self.channel is None or self.committed:
             self.turn = None
         if self.channel is not None:
             del self.channel.on_overflow
 
     def _adopter(self) -> Owner | None:
-        owner = self._owner
+        owner = self.owner
         return owner if owner is not None and owner.open and owner.adopts else None
 
-    def _root(self) -> "Call[Any]":
+    def root(self) -> "Call[Any]":
         adopter = self._adopter()
-        return self if adopter is None else adopter.call._root()
+        return self if adopter is None else adopter.call.root()
 
     def _all_turns(self) -> list[PendingTurn]:
         return self.turns if self.turn is None else [self.turn, *self.turns]
@@ -355,7 +386,7 @@ class Call(Owner, Generic[T]):
     def _seats(self) -> list[Seat]:
         """The conversations that this call answers for, its own first."""
         reserved = [seat for seat in dict.fromkeys(self._reserved) if seat.reserved_for is self]
-        return reserved if self._seat is None else [self._seat, *reserved]
+        return reserved if self.seat is None else [self.seat, *reserved]
 
     def outcome(self, *outside: BaseException) -> BaseException | None:
         """The one exception for the caller, given what was raised in the caller's own task."""

@@ -4,13 +4,16 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import trio
 
 from .._vocabulary.errors import CommitUnknownError, StoreError
 from .._vocabulary.messages import Message
-from ..stores._protocol import Store
+from ..stores._protocol import Journaling, Store
+
+if TYPE_CHECKING:
+    from ..stores._database import Database
 
 
 class PendingTurn(Protocol):
@@ -46,6 +49,9 @@ class Seat:
         self.reserved_for: object = None
         self._waiters: deque[_Waiter] = deque()
         self._stored = 0
+        # A durable store holds the seat against other processes too, by `claim`.
+        self.database: Database | None = None
+        self.claim: int | None = None
 
     @classmethod
     async def take(cls, store: Store, conversation: str, tree: object) -> "Seat":
@@ -78,6 +84,9 @@ class Seat:
                 self._give_to(waiter)
 
     def release(self) -> None:
+        if self.database is not None and self.claim is not None:
+            self.database.leave(self.conversation, self.claim)
+            self.claim = None
         with _guard:
             self.turns, self.reserved_for = [], None
             if self._waiters:
@@ -90,20 +99,23 @@ class Seat:
         with suppress(trio.RunFinishedError):
             waiter.token.run_sync_soon(waiter.turn_came.set)
 
-    def _pending(self) -> list[Message]:
+    def pending(self) -> list[Message]:
         return [message for turn in self.turns for message in turn.messages()]
 
     async def read(self) -> Sequence[Message]:
+        if isinstance(self.store, Journaling) and self.claim is None:
+            self.database = self.store.database
+            self.claim = await self.database.sit(self.conversation)
         stored = await self.store.read(self.conversation)
         self._stored = len(stored)
-        return [*stored, *self._pending()] if self.turns else stored
+        return [*stored, *self.pending()] if self.turns else stored
 
     async def write(self, seconds: float) -> None:
         """Store the pending turns in one write, shielded. If it raises, they were not stored.
 
         The exception to that is `CommitUnknownError`.
         """
-        if not (messages := self._pending()):
+        if not (messages := self.pending()):
             return
         try:
             with trio.move_on_after(seconds, shield=True):

@@ -11,13 +11,13 @@ from .._typing.conversion import MismatchError
 from .._vocabulary import errors
 from .._vocabulary.events import IntermediateResponse, RetrievedContents
 from .._vocabulary.messages import Message, SystemMessage, UserMessage
-from .._vocabulary.requests import ChatRequest, ChatResponse
+from .._vocabulary.requests import ChatRequest, ChatResponse, ModelSettings
 from .._vocabulary.results import Result
 from ..guardrails import GuardrailContext, Reprompt, Retry
 from .call import Call
 from .checks import check_input, check_output, moderate
 from .plan import Plan, Question
-from .round import Round
+from .round import CLEAN_ENDS, Round
 from .tool_run import settled
 from .turn import Turn, whole
 
@@ -26,13 +26,20 @@ async def converse(plan: Plan, question: Question, call: Call[Any]) -> Result[An
     """Ask the model and run its tools until it answers. `Call` commits or undoes what this does."""
     call.turn = turn = Turn(call)
     call.result_so_far = turn.result_so_far
+    if plan.durability and (stored := await plan.durability.begin(call, question)):
+        return stored
     invocation, limits, settings = call.invocation, call.limits, question.settings
     messages, cleared = await _open(plan, question, call, turn)
     toolbox = await plan.tools.for_call(invocation) if plan.tools.varies else plan.tools.fixed
     output = question.output.spec if question.output else None
-    retries = 0
+    retries, first = 0, 1
 
-    for number in range(1, limits.rounds + 1):
+    for round in turn.rounds:  # A resumed call has some already.
+        await round.resume(toolbox)
+        messages += whole(round)
+        settings, first = _free_to_answer(plan, settings), round.number + 1
+
+    for number in range(first, limits.rounds + 1):
         shown = await plan.window.shape(messages, invocation) if plan.window else messages
         _check_tokens(call)
         round = Round(call, plan, toolbox, number, cleared)
@@ -42,7 +49,7 @@ async def converse(plan: Plan, question: Question, call: Call[Any]) -> Result[An
         _check_tokens(call)
         cut_off = _is_cut_off(plan, question, response)
 
-        if round.runs and not cut_off:
+        if (round.runs or response.finish_reason == "paused") and not cut_off:
             if not round.may_run_tools:
                 break
             if plan.output_guardrails:
@@ -51,8 +58,7 @@ async def converse(plan: Plan, question: Question, call: Call[Any]) -> Result[An
                 await call.emit(IntermediateResponse(response))
             await round.run_tools()
             messages += whole(round)
-            if (plan.model.settings | settings).tool_choice not in (None, "auto", "none"):
-                settings = evolve(settings, tool_choice="auto")  # Or it could never answer.
+            settings = _free_to_answer(plan, settings)
             continue
 
         await round.wait_for_tools()
@@ -76,14 +82,15 @@ async def _open(
     plan: Plan, question: Question, call: Call[Any], turn: Turn
 ) -> tuple[list[Message], trio.Event | None]:
     """The first request's messages, and the event that moderation sets if there is any."""
-    invocation, message, history = call.invocation, question.message, question.history
+    invocation, history = call.invocation, question.history
+    message, passed = turn.prompt or question.message, turn.prompt is not None
     if invocation.conversation is not None:
         history = await call.open_conversation(plan.store, invocation.conversation)
-    if plan.input_guardrails:
+    if plan.input_guardrails and not passed:
         context = GuardrailContext(invocation, history, plan.model)
         message = await check_input(plan.input_guardrails, message, context)
     turn.prompt, cleared = message, None
-    if plan.moderation is not None:
+    if plan.moderation is not None and not passed:
         cleared = trio.Event()
         call.spawn(partial(moderate, plan.moderation, message, cleared), "moderation")
     if plan.retrieval is not None:
@@ -96,6 +103,12 @@ async def _open(
     return [SystemMessage(system), *history, message] if system else [*history, message], cleared
 
 
+def _free_to_answer(plan: Plan, settings: ModelSettings) -> ModelSettings:
+    """A model that had to call a tool in every round could never answer."""
+    forced = (plan.model.settings | settings).tool_choice not in (None, "auto", "none")
+    return evolve(settings, tool_choice="auto") if forced else settings
+
+
 def _check_tokens(call: Call[Any]) -> None:
     for outer in call.lineage():
         limit = outer.limits.tokens
@@ -106,7 +119,7 @@ def _check_tokens(call: Call[Any]) -> None:
 def _is_cut_off(plan: Plan, question: Question, response: ChatResponse) -> bool:
     """Whether the answer was cut off and is to be returned so. Raises if it is not to be."""
     reason = response.finish_reason
-    if reason in ("stop", "tool_calls"):
+    if reason in CLEAN_ENDS:
         return False
     limit = response.max_tokens or (plan.model.settings | question.settings).max_tokens
     as_asked = reason == "length" and limit and not question.output and not response.tool_calls

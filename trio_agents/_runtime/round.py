@@ -22,6 +22,9 @@ from .call import Call
 from .plan import Plan
 from .tool_run import ToolRun
 
+# A provider that has "paused" its own tools goes on when it is sent its response back.
+CLEAN_ENDS = ("stop", "tool_calls", "paused")
+
 
 class Round:
     """`runs` has the tool calls by position. `text_start` is where its text begins in the stream.
@@ -41,17 +44,18 @@ class Round:
         self.response: ChatResponse | None = None
         self.text_start = call.channel.text_sent if call.channel else 0
         self.may_run_tools = number < call.limits.rounds
+        self.restored = False
         self._call = call
         self._plan = plan
         self._toolbox = toolbox
-        self._number = number
+        self.number = number
         self._cleared = cleared
-        self._holds_text = bool(plan.output_guardrails)
+        self.holds_text = bool(plan.output_guardrails)
         self._builder: ResponseBuilder | None = None
         self._positions: dict[int, int] = {}
         self._ids: set[str] = set()
         self._queue: deque[ToolRun] = deque()
-        self._launched: set[int] = set()
+        self.launched: set[int] = set()
         self._active = 0
         self._idle: trio.Event | None = None
 
@@ -77,7 +81,7 @@ class Round:
                 if self.runs[position].request.arguments != tool_call.arguments:
                     raise ModelError(f"the arguments of {tool_call.name} went on after their end")
             response = self._with_our_ids(response, tool_calls)
-            if call.wants_events and response.finish_reason in ("stop", "tool_calls"):
+            if call.wants_events and response.finish_reason in CLEAN_ENDS:
                 await call.emit(*[CompleteToolCall(run.request) for run in late])
         self.response = response
         return response
@@ -85,7 +89,7 @@ class Round:
     async def _stream(self, request: ChatRequest) -> ChatResponse:
         call = self._call
         self._builder = builder = ResponseBuilder()
-        channel = None if self._holds_text else call.channel
+        channel = None if self.holds_text else call.channel
         watched, first = "on_chunk" in call.observer.hooks, True
         async with self._plan.model.stream(request) as chunks:
             async for chunk in chunks:
@@ -116,11 +120,11 @@ class Round:
         events: list[object] = []
         whole: list[int] = []
         # Thinking and raw events can quote what an output guardrail would refuse.
-        shows_asides = call.wants_events and not self._holds_text
+        shows_asides = call.wants_events and not self.holds_text
         for delta in deltas:
             builder.add(delta)
             if type(delta) is str:
-                if not self._holds_text:
+                if not self.holds_text:
                     events.append(delta)
             elif type(delta) is ToolCallDelta:
                 draft = builder.drafts[delta.index]
@@ -150,7 +154,7 @@ class Round:
             request = evolve(request, id=f"call_{os.urandom(12).hex()}")
         self._ids.add(request.id)
         run = self.runs[position] = ToolRun(
-            self._call, self._plan, request, f"{self._number}.{position}"
+            self._call, self._plan, request, f"{self.number}.{position}"
         )
         return run
 
@@ -166,12 +170,12 @@ class Round:
 
     def _may_start_early(self, position: int) -> bool:
         tool = self._toolbox.by_name.get(self.runs[position].request.name)
-        in_turn = self._call.limits.tool_concurrency != 1 or len(self._launched) == position
+        in_turn = self._call.limits.tool_concurrency != 1 or len(self.launched) == position
         safe = tool is not None and (self._plan.eager_tools or tool.read_only or tool.compensator)
         return bool(self.may_run_tools and in_turn and safe)
 
     def _launch(self, position: int) -> None:
-        self._launched.add(position)
+        self.launched.add(position)
         self._queue.append(self.runs[position])
         limit = self._call.limits.tool_concurrency
         if limit is None or self._active < limit:
@@ -192,9 +196,16 @@ class Round:
 
     async def run_tools(self) -> None:
         """Start the tools that waited for the round's clean end, and wait for all of them."""
-        for position in sorted(self.runs.keys() - self._launched):
+        for position in sorted(self.runs.keys() - self.launched):
             self._launch(position)
         await self.wait_for_tools()
+        if self._call.journal is not None:
+            self._call.journal.park_if_held(self._call)
+
+    async def resume(self, toolbox: Toolbox) -> None:
+        """Finish a round that was restored from a journal."""
+        self._toolbox = toolbox
+        await self.run_tools()
 
     async def wait_for_tools(self) -> None:
         if self._active:

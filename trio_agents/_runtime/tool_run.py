@@ -9,14 +9,14 @@ import trio
 from attrs import evolve
 from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection
 
-from .._tools.approval import Allow, ApprovalRequest, Deny, Edit
+from .._tools.approval import Allow, ApprovalRequest, Deny, Edit, Park
 from .._tools.context import ToolContext
 from .._tools.tool import AnyTool
 from .._tools.toolbox import Toolbox
 from .._vocabulary import errors
 from .._vocabulary.events import AfterToolExecution, BeforeToolExecution
 from .._vocabulary.json import dumps
-from .._vocabulary.messages import InputPart, Media, ToolCall, ToolResultMessage, ToolStatus
+from .._vocabulary.messages import Media, ToolCall, ToolResultMessage, ToolStatus
 from .._vocabulary.results import ToolExecution
 from .call import Call, Owner, current_owner
 from .plan import ErrorHandler, Plan
@@ -51,39 +51,50 @@ class ToolRun(Owner):
         self.result: Any = None
         self.error: BaseException | None = None
         self.message: ToolResultMessage | None = None
+        self.effect: Effect | None = None
         self._plan = plan
         self._scope: trio.CancelScope | None = None
         self._thread: Thread | None = None
-        self._preface: list[InputPart] = []
+
+    @property
+    def idempotency_key(self) -> str:
+        return f"{self.call.invocation.id}:{self.call.attempt}:{self.position}"
 
     async def run(self, toolbox: Toolbox) -> None:
-        """Ends with `message` set, or raises what fails the call."""
+        """Ends with `message` set, unless its approval is put off. Raises what fails the call."""
+        journal = self.call.journal
+        if journal is not None and journal.holds_back(self):
+            return
         try:
             tool = toolbox.find(self.request.name)
-            arguments = tool.convert(self.request)
+            arguments = tool.convert(self.ran_as)
         except errors.ToolArgumentsError as error:
             self.error = error
             self._answer(
                 await self._handle(self._plan.on_argument_error, error) or str(error), "error"
             )
         else:
-            approved = await self._approve(tool, arguments) if tool.approval else arguments
+            asks = tool.approval and not self.started  # A resumed call may run a tool again.
+            approved = await self._approve(tool, arguments) if asks else arguments
             if approved is not None:
                 if self.call.wants_events:
                     await self.call.emit(BeforeToolExecution(self.request))
                 await self._execute(tool, approved)
-        if self.call.wants_events:
+        if journal is not None:
+            await journal.after_tool(self)
+        if self.call.wants_events and self.message is not None:
             await self.call.emit(AfterToolExecution(self.execution()))
 
     async def _approve(self, tool: AnyTool, arguments: dict[str, Any]) -> dict[str, Any] | None:
-        if callable(tool.approval) and not await settled(tool.approval(arguments)):
+        journal, approver = self.call.journal, self._plan.approver
+        decided = journal and journal.decision(self)
+        if not decided and callable(tool.approval) and not await settled(tool.approval(arguments)):
             return arguments
-        assert self._plan.approver is not None
-        match await self._plan.approver(ApprovalRequest(self.request, self.call.invocation)):
+        assert approver is not None
+        match decided or await approver(ApprovalRequest(self.request, self.call.invocation)):
             case Allow() | True:
                 return arguments
             case Edit(edited):
-                self._preface = [f"The user changed the arguments to {dumps(edited).decode()}."]
                 self.ran_as = evolve(self.request, arguments=edited)
                 return tool.convert(self.ran_as)
             case Deny() | False as denial:
@@ -92,16 +103,24 @@ class ToolRun(Owner):
                     f"The user denied this call, so it did not run. {reason}".strip(), "error"
                 )
                 return None
+            case Park() as park:
+                if journal is None:
+                    raise errors.UsageError("a call can park only on SQLiteStore or PostgresStore")
+                journal.hold(self, park)
+                return None
             case other:
-                raise errors.UsageError(f"an approver returns Allow, Edit or Deny, not {other!r}")
+                raise errors.UsageError(
+                    f"an approver returns Allow, Edit, Deny or Park, not {other!r}"
+                )
 
     async def _execute(self, tool: AnyTool, arguments: dict[str, Any]) -> None:
         call, context = self.call, None
         if tool.wants_context or tool.compensator:
-            key = f"{call.invocation.id}:{call.attempt}:{self.position}"
             emit = call.emit if call.wants_events else None
-            context = ToolContext(call.invocation, self.ran_as, key, emit)
+            context = ToolContext(call.invocation, self.ran_as, self.idempotency_key, emit)
         await checkpoint_if_cancelled()
+        if call.journal is not None:
+            await call.journal.before_tool(self, tool)
         previous = current_owner.set(self)
         call.running.add(self)
         try:
@@ -167,6 +186,7 @@ class ToolRun(Owner):
                 own.state, own.thread = "in_doubt", self._thread
                 own.error = self.error if not isinstance(self.error, trio.Cancelled) else None
             self.effects.append(own)
+            self.effect = own
         if not self.returned:
             for effect in self.effects:
                 effect.abandoned = True
@@ -174,6 +194,8 @@ class ToolRun(Owner):
                 turn.kept = False
         self.call.effects += self.effects
         self.call.turns += self.turns
+        if self.call.journal is not None:
+            self.call.journal.tool_ended(self)
 
     async def _recover(self, error: BaseException) -> None:
         """Tell the model of the error once nothing of the tool is left standing, or raise it."""
@@ -198,8 +220,9 @@ class ToolRun(Owner):
         return None if handler is None else await settled(handler(error, self.request))
 
     def _answer(self, content: Any, status: ToolStatus) -> None:
-        if self._preface:
-            content = [*self._preface, *(content if isinstance(content, list) else [content])]
+        if self.ran_as is not self.request:
+            edit = f"The user changed the arguments to {dumps(self.ran_as.arguments).decode()}."
+            content = [edit, *(content if isinstance(content, list) else [content])]
         self.message = ToolResultMessage(self.request.id, self.request.name, content, status)
 
     def execution(self) -> ToolExecution:

@@ -27,13 +27,13 @@ class Turn:
         self.rounds: list[Round] = []
         self.sources: tuple[Content, ...] = ()
         self.kept = True
-        self._finished: list[Message] | None = None
+        self.finished: list[Message] | None = None
         self._channel = call.channel
         self._observer = call.observer
 
     def messages(self) -> list[Message]:
-        if self.kept and self._finished is not None:
-            return self._finished
+        if self.kept and self.finished is not None:
+            return self.finished
         received = self._channel.text_received if self._channel else 0
         started = any(run.started for round in self.rounds for run in round.runs.values())
         if self.prompt is None or not (self.kept or started or received):
@@ -46,15 +46,15 @@ class Turn:
     def result(self, output: Any, finish_reason: FinishReason) -> Result[Any]:
         """The result of a call that ran to its end."""
         assert self.prompt is not None
-        self._finished = [self.prompt]
+        self.finished = [self.prompt]
         for round in self.rounds:
-            self._finished += whole(round)
+            self.finished += whole(round)
         return self._result(output, finish_reason)
 
     def result_so_far(self) -> Result[str]:
         """The result of a call that its reader stops and keeps."""
         assert self._channel is not None
-        self._finished = None
+        self.finished = None
         received, text = self._channel.text_received, ""
         for round in self.rounds:
             if received > round.text_start:

@@ -67,11 +67,15 @@ class Effect:
                 return None
         if self.state == "standing":
             self._become("undo_failed")
+        return self.unsettled(self.error)
+
+    def unsettled(self, error: BaseException | None) -> UnsettledEffect:
+        """Report that it is left as it is."""
         state: Literal["in_doubt", "standing"] = (
             "in_doubt" if self.state == "in_doubt" else "standing"
         )
         unsettled = UnsettledEffect(
-            call, state, self.context.idempotency_key, self.result, self.error
+            self.context.call, state, self.context.idempotency_key, self.result, error
         )
         logger.error("%s", unsettled)
         return unsettled

@@ -1,9 +1,9 @@
 """Asking someone before a tool runs."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias
 
-from attrs import frozen
+from attrs import field, frozen, validators
 
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.results import Invocation
@@ -36,5 +36,17 @@ class Deny:
     reason: str = ""
 
 
+@frozen
+class Park:
+    """Nobody can decide now. The call raises `CallParkedError`, and waits in a durable store.
+
+    Unless it is resumed within `expires_in` seconds, a week by default, it is undone.
+    """
+
+    expires_in: float = field(default=7 * 86_400.0, kw_only=True, validator=validators.gt(0))
+
+
 Decision: TypeAlias = Allow | Edit | Deny
-Approver: TypeAlias = Callable[[ApprovalRequest], Awaitable[Decision | bool]]
+# For each tool call of a parked call: one for all, or by the tool call's id.
+Decisions: TypeAlias = Decision | bool | Mapping[str, Decision | bool] | None
+Approver: TypeAlias = Callable[[ApprovalRequest], Awaitable[Decision | Park | bool]]

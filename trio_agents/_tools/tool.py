@@ -83,6 +83,7 @@ class Tool(Generic[P, R]):
         self.read_only, self.idempotent = read_only, idempotent
         self.timeout, self.approval = timeout, approval
         self.compensator: Compensator | None = None
+        self.inner_tools: Any = None  # The `ToolSupply` of the agent that this tool is.
         self.__doc__ = inspect.getdoc(function if hasattr(function, "__name__") else defining)
         summary, described = parse_docstring(self.__doc__)
         self._context_names = [p.name for p in parameters if is_context(p, function)]

@@ -24,7 +24,9 @@ TrioAgentsError
         SlowConsumerError
     CompensationError
     CallStoppedError
+    CallParkedError
     StoreError
+        ClaimLostError
         CommitUnknownError
         FormatError
     UsageError
@@ -39,6 +41,7 @@ import copyreg
 from collections.abc import Sequence
 from typing import Any
 
+from .messages import ToolCall
 from .requests import FinishReason
 from .results import UnsettledEffect
 
@@ -182,8 +185,28 @@ class CallStoppedError(TrioAgentsError):
     """A result was asked of a call that was stopped, by `.cancel()` or with its outer call."""
 
 
+class CallParkedError(TrioAgentsError):
+    """The call waits in the store for a decision on `tool_calls`. What it has done still stands.
+
+    `Agent.resume` goes on with it. At the Unix time `expires` it is undone instead.
+    """
+
+    def __init__(self, call_id: str, tool_calls: Sequence[ToolCall], expires: float) -> None:
+        names = ", ".join(call.name for call in tool_calls)
+        super().__init__(
+            f"call {call_id!r} is parked, with its effects standing, until {names} is decided on"
+        )
+        self.call_id = call_id
+        self.tool_calls = tuple(tool_calls)
+        self.expires = expires
+
+
 class StoreError(TrioAgentsError):
     """A store could not be read or written."""
+
+
+class ClaimLostError(StoreError):
+    """Another process took this one for dead, and has taken over the call."""
 
 
 class CommitUnknownError(StoreError):

@@ -7,10 +7,10 @@ from typing import Any, TypeVar
 
 import trio
 
-from .._vocabulary.errors import FormatError, StoreError, UsageError
+from .._vocabulary.errors import CommitUnknownError, FormatError, StoreError, UsageError
 from .._vocabulary.json import loads
 from ._driver import Driver, Session, Unavailable, new_id
-from ._tables import COLUMNS, CallRow, Change, Sit
+from ._tables import COLUMNS, UPDATE_CALL, CallRow, Change, Sit, changeable
 from ._writer import RETRY_SECONDS, Writer
 
 T = TypeVar("T")
@@ -45,13 +45,14 @@ def pauses() -> Iterator[float]:
 
 
 def _entries(call: str, session: Session) -> Entries:
-    """A call's journal. A later entry replaces an earlier one with its key."""
+    """A call's journal. Each step adds or replaces some fields of some entries."""
     entries: Entries = {}
     statement = "SELECT entries FROM trio_agents_steps WHERE call = ? ORDER BY id"
     for (step,) in session.run(statement, call):
         try:
-            entries.update(loads(step))
-        except (TypeError, ValueError) as error:
+            for key, fields in loads(step).items():
+                entries.setdefault(key, {}).update(fields)
+        except (AttributeError, TypeError, ValueError) as error:
             raise FormatError(f"the journal of call {call!r} is damaged: {error}") from None
     return entries
 
@@ -67,6 +68,9 @@ class Database:
         self.timeout = timeout
         self.resumable_for = resumable_for
         self.keep_results_for = keep_results_for
+        # For each kind of agent: when it must next recover, and whether it is doing so.
+        self.recovered: dict[object, float] = {}
+        self.recovering: dict[object, object] = {}
         self._ready = False
         self._prune_at = 0.0
 
@@ -99,9 +103,18 @@ class Database:
 
     # Taking turns on a conversation, across processes.
 
-    async def sit(self, conversation: str, claim: int) -> None:
-        """Wait until the conversation is held by `claim`. Call `leave` even if this raises."""
-        sit = Sit(check_id(conversation, "conversation's id"), self.driver.owner, claim)
+    async def sit(self, conversation: str) -> int:
+        """Wait until the conversation is ours, and give the claim by which it is held."""
+        sit = Sit(check_id(conversation, "conversation's id"), self.driver.owner, new_id())
+        try:
+            await self._sit(sit)
+        except CommitUnknownError as error:
+            self.leave(conversation, sit.claim)
+            raise StoreError(str(error)) from None
+        return sit.claim
+
+    async def _sit(self, sit: Sit) -> None:
+        conversation = sit.conversation
         # A seat need not be flushed: if the machine stops, so does its holder.
         write = partial(self.writer.write, seconds=self.timeout, flush=False)
         if await write(sit):
@@ -157,26 +170,29 @@ class Database:
 
         return await self.read(read)
 
-    async def claim(self, row: CallRow) -> tuple[CallRow, Entries] | None:
+    async def claim(self, row: CallRow, **changes: Any) -> tuple[CallRow, Entries] | None:
         """Take a record over, with its journal, unless it has changed since it was read."""
-        ours = row._replace(owner=self.driver.owner, claim=new_id())
+        ours = row._replace(owner=self.driver.owner, claim=new_id(), **changes)
         statement = (
-            "UPDATE trio_agents_calls SET owner = ?, claim = ? WHERE id = (SELECT id FROM"
-            " trio_agents_calls WHERE id = ? AND claim = ? AND updated = ?"
-            f"{self.driver.skip_locked})"
+            f"{UPDATE_CALL} WHERE id = (SELECT id FROM trio_agents_calls"
+            f" WHERE id = ? AND claim = ? AND updated = ?{self.driver.skip_locked})"
         )
 
         def take(session: Session) -> tuple[CallRow, Entries] | None:
-            parameters = ours.owner, ours.claim, row.id, row.claim, row.updated
+            parameters = *changeable(ours), row.id, row.claim, row.updated
             [taken] = session.run_many(statement, [parameters])
             return (ours, _entries(row.id, session)) if taken else None
 
         try:
             taken: tuple[CallRow, Entries] | None = await self.writer.write(take, self.timeout)
         except BaseException:
-            self.writer.owe(Change(ours._replace(owner=None)))
+            self.writer.owe(Change(row._replace(owner=None, claim=ours.claim)))
             raise
         return taken
+
+    def recover_by(self, when: float) -> None:
+        for kind, due in list(self.recovered.items()):
+            self.recovered[kind] = min(due, when)
 
     def prune(self) -> None:
         """Now and then, forget finished calls that have expired, and owners that are dead."""

@@ -39,6 +39,13 @@ _SERVER_SETTINGS = (
 _PASSING = ("40P01", "55P03", "25006")
 
 
+def connection_settings(dsn: str) -> dict[str, Any]:
+    """The keywords of `psycopg.connect`."""
+    with suppress(psycopg.Error):  # The error quotes the string, and so the password.
+        return {**_CLIENT_DEFAULTS, **conninfo_to_dict(dsn), "client_encoding": "UTF8"}
+    raise DefinitionError("the dsn is neither a postgresql:// URL nor key=value pairs")
+
+
 class PostgresStore(DurableStore):
     """Keeps conversations and the journal in PostgreSQL 14 or later, for any number of machines.
 
@@ -51,13 +58,7 @@ class PostgresStore(DurableStore):
     ) -> None:
         super().__init__(**options)
         self._restart_grace = float(restart_grace)
-        try:
-            given = conninfo_to_dict(dsn)
-        except psycopg.Error:
-            given = None  # The error quotes the string, and so the password.
-        if given is None:
-            raise DefinitionError("the dsn is neither a postgresql:// URL nor key=value pairs")
-        self._settings = {**_CLIENT_DEFAULTS, **given, "client_encoding": "UTF8"}
+        self._settings = connection_settings(dsn)
 
     def __repr__(self) -> str:
         return f"<PostgresStore {self._settings.get('dbname', '')}>"

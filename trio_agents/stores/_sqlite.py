@@ -54,7 +54,7 @@ def _connect(path: Path, mode: str, timeout: float) -> sqlite3.Connection:
     return sqlite3.connect(uri, timeout, isolation_level=None, check_same_thread=False, uri=True)
 
 
-def _create(path: Path) -> None:
+def create_private(path: Path) -> None:
     with _creating, suppress(FileExistsError):
         path.touch(0o600, exist_ok=False)
 
@@ -134,7 +134,7 @@ class _SQLite:
     def _open(self) -> _Session:
         self._path = self._path.resolve()
         self._owners = self._path.with_name(f"{self._path.name}-owners")
-        _create(self._path)
+        create_private(self._path)
         session = _Session(self._path, self._owners)
         try:
             new = self._is_new(session)

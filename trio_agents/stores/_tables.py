@@ -95,13 +95,16 @@ Write: TypeAlias = Sit | Change | Callable[[Session], Any]
 
 _SIT = "INSERT INTO trio_agents_seats VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _LEAVE = "DELETE FROM trio_agents_seats WHERE conversation = ? AND claim = ?"
+UPDATE_CALL = (
+    "UPDATE trio_agents_calls"
+    " SET attempt = ?, state = ?, owner = ?, claim = ?, updated = ?, expires = ?, result = ?"
+)
 _ROW_STATEMENTS = {
     # A second try, after a write whose outcome was unknown, finds the row that the first made.
     "create": f"INSERT INTO trio_agents_calls ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
     " ON CONFLICT (id) DO UPDATE SET state = excluded.state"
     " WHERE trio_agents_calls.claim = excluded.claim",
-    "update": "UPDATE trio_agents_calls SET attempt = ?, state = ?, owner = ?, claim = ?,"
-    " updated = ?, expires = ?, result = ? WHERE id = ? AND claim = ?",
+    "update": f"{UPDATE_CALL} WHERE id = ? AND claim = ?",
     "delete": "DELETE FROM trio_agents_calls WHERE id = ? AND claim = ?",
 }
 ADD_TURN = "INSERT INTO trio_agents_turns (conversation, messages) VALUES (?, ?)"
@@ -109,14 +112,18 @@ _ADD_STEP = "INSERT INTO trio_agents_steps (call, entries) VALUES (?, ?)"
 DROP_STEPS = "DELETE FROM trio_agents_steps WHERE call = ?"
 
 
+def changeable(row: CallRow) -> Sequence[object]:
+    """The parameters of `UPDATE_CALL`."""
+    return row[CallRow._fields.index("attempt") :]
+
+
 def _parameters(action: str, row: CallRow) -> Sequence[object]:
     if action == "create":
         return row
     if action == "delete":
         return row.id, row.claim
-    claim = new_id() if row.owner is None else row.claim
-    news = row.attempt, row.state, row.owner, claim, row.updated, row.expires, row.result
-    return *news, row.id, row.claim
+    after = row._replace(claim=new_id()) if row.owner is None else row
+    return *changeable(after), row.id, row.claim
 
 
 def apply(writes: Sequence[Write], session: Session) -> list[Any]:

@@ -49,6 +49,10 @@ class Writer:
         self._thread = threading.Thread(target=self._serve, name="trio_agents store", daemon=True)
         self._thread.start()
 
+    @property
+    def has_debts(self) -> bool:
+        return bool(self._debts) or self._trouble is not None
+
     def _put(self, job: _Job) -> None:
         with self._changed:
             if self.closing:
