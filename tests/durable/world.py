@@ -186,6 +186,7 @@ class Crasher:
 
 
 def _serve():
+    import trio_agents._runtime.journal.resuming  # noqa: F401
     from tests.durable import world
 
     for line in sys.stdin:

@@ -20,7 +20,7 @@ from ...stores._database import Database, Entries
 from ...stores._tables import CallRow, CallState, Change
 from ..call import Call
 from ..conversations import Seat
-from ..round import Round
+from ..round import CLEAN_ENDS, Round
 from ..tool_run import ToolRun
 from ..turn import Turn
 from ..undo import Effect
@@ -182,10 +182,7 @@ class Journal:
             for at, part in enumerate(parts)
             if at >= len(before) or part != before[at]
         }
-        whole = round.response is not None and round.response.finish_reason in (
-            "stop",
-            "tool_calls",
-        )
+        whole = round.response is not None and round.response.finish_reason in CLEAN_ENDS
         self.note(key, provider=message.provider, parts=len(parts), whole=whole, **changed)
         if whole:
             self._whole.add(round)
