@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from trio_agents import ModelError, ToolResultMessage, UserMessage
+from trio_agents import ModelError, ToolResultMessage, UserMessage, rag
 from trio_agents.cli import _models, main
 from trio_agents.testing import Pause, tool_call
 
@@ -74,6 +74,24 @@ def test_named_conversations_are_saved(chat):
     chat("one", "-c", "trip")
     chat("other", "-c", "work")
     assert chat("two", "-c", "trip")[1] == "heard ['one', 'two']\n"
+
+
+def test_a_window_drops_old_turns(chat):
+    assert chat("--window", "1", piped=b"one\ntwo\n")[1] == "heard ['one']\nheard ['two']\n"
+
+
+def test_documents_reach_the_model_and_are_named(chat, monkeypatch, tmp_path):
+    for module in ("numpy", "semantic_text_splitter", "chardet", "tqdm"):
+        pytest.importorskip(module)
+    from tests.rag.helpers import WordEmbedder
+
+    monkeypatch.setitem(vars(rag), "LocalEmbeddings", WordEmbedder)
+    notes, index = tmp_path / "notes.txt", str(tmp_path / "kb.db")
+    notes.write_text("The wifi password is marzipan.")
+    assert chat("--db", index, "wifi")[0] == 1
+    assert main(["ingest", str(notes), "--db", index]) == 0
+    code, out, err = chat("--db", index, "What is the wifi password?")
+    assert code == 0 and "marzipan" in out and f"source  {notes}" in err
 
 
 def test_in_a_pipe_only_allowed_tools_run(chat, airline):

@@ -105,6 +105,16 @@ def test_a_typed_answer_must_follow_calls_that_succeeded(status, may_call):
     assert ("tool_call" in grammar_for(request)) == may_call
 
 
+@pytest.mark.parametrize(("second", "may_call"), [("Oslo", False), ("Rome", True)])
+def test_a_model_that_repeats_its_calls_must_answer(second, may_call):
+    messages = [UserMessage("Go")]
+    for city in ("Oslo", second):
+        call = AssistantMessage([ToolCall("1", "book", {"city": city})])
+        messages += call, ToolResultMessage("1", "book", "Full.", "error")
+    assert ("tool_call" in grammar_for(ChatRequest(messages, tools=TOOLS))) == may_call
+    assert "tool_call" in grammar_for(ChatRequest([*messages, UserMessage("Again")], tools=TOOLS))
+
+
 def test_tool_choice_narrows_the_grammar():
     def grammar(choice):
         return grammar_for(ChatRequest([], tools=TOOLS, settings=ModelSettings(tool_choice=choice)))

@@ -77,10 +77,10 @@ async def test_the_first_requests_share_one_load(folder):
         answers.append((await model.chat(asking("hi"))).text)
 
     async with trio.open_nursery() as nursery:
-        for _ in range(5):
+        for _ in range(50):
             nursery.start_soon(ask)
     await model.aclose()
-    assert answers == ["Done."] * 5
+    assert answers == ["Done."] * 50
     assert_gone(folder)
 
 

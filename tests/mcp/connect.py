@@ -1,5 +1,7 @@
 """Ways to reach an SDK server from a test."""
 
+import gc
+import warnings
 from contextlib import asynccontextmanager
 from functools import partial
 
@@ -27,13 +29,30 @@ def in_memory(server, **options):
 
 
 @asynccontextmanager
-async def listening(app):
-    """Serve an ASGI app on loopback, and give the URL of its MCP endpoint."""
+async def listening(server, *, legacy=False, token=None):
+    """Serve over HTTP on loopback, and give the URL. `legacy` leaves the protocol with sessions."""
+    inner = server.streamable_http_app()
+
+    async def app(scope, receive, send):
+        headers = dict(scope.get("headers", ()))
+        if token and headers and headers.get(b"authorization") != token.encode():
+            status = 401
+        elif legacy and headers.get(b"mcp-method") == b"server/discover":
+            status = 400
+        else:
+            return await inner(scope, receive, send)
+        await send({"type": "http.response.start", "status": status})
+        await send({"type": "http.response.body"})
+
     hypercorn = pytest.importorskip("hypercorn")
     serve = pytest.importorskip("hypercorn.trio").serve
     config, stop = hypercorn.Config(), trio.Event()
     config.bind, config.graceful_timeout = ["127.0.0.1:0"], 0.1
-    async with trio.open_nursery() as nursery:
-        [root] = await nursery.start(partial(serve, app, config, shutdown_trigger=stop.wait))
-        yield f"{root}/mcp"
-        stop.set()
+    with warnings.catch_warnings():
+        # The SDK leaves an event stream's inner generators for Trio to close.
+        warnings.filterwarnings("ignore", "Async generator 'http(x|core)2", ResourceWarning)
+        async with trio.open_nursery() as nursery:
+            [root] = await nursery.start(partial(serve, app, config, shutdown_trigger=stop.wait))
+            yield f"{root}/mcp"
+            stop.set()
+        gc.collect()

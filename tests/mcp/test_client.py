@@ -224,26 +224,21 @@ async def test_a_server_that_does_not_start(command, message):
     assert "secret" not in str(caught.value)
 
 
-def guarded(app):
-    async def check_token(scope, receive, send):
-        if scope["type"] == "http" and (b"authorization", b"Bearer secret") not in scope["headers"]:
-            await send({"type": "http.response.start", "status": 401})
-            await send({"type": "http.response.body"})
-        else:
-            await app(scope, receive, send)
-
-    return check_token
-
-
-async def test_http():
+@pytest.mark.parametrize("legacy", [False, True])
+async def test_http(legacy):
     airline = Airline()
-    async with listening(guarded(airline.server.streamable_http_app())) as url:
+    async with listening(airline.server, legacy=legacy, token="Bearer secret") as url:
         with pytest.raises(MCPServerError, match="HTTP 401") as caught:
             await MCPTools.http(f"{url}?key=wrong", headers={"Authorization": "wrong"}).__aenter__()
         assert "wrong" not in str(caught.value)
-        server = await MCPTools.http(url, headers={"Authorization": "Bearer secret\n"}).__aenter__()
-        assert await server.call("picture") == [Image(b"x" * 2_000_000, "image/png")]
-        await cancel_at_first_progress(server, airline)
+        async with MCPTools.http(url, headers={"Authorization": "Bearer secret\n"}) as server:
+            assert await server.call("picture") == [Image(b"x" * 2_000_000, "image/png")]
+            await cancel_at_first_progress(server, airline)
+
+
+async def test_an_http_server_that_has_gone():
+    async with listening(Airline().server) as url:
+        server = await MCPTools.http(url).__aenter__()
     with pytest.raises(MCPServerError, match=r"127\.0\.0\.1"):
         await server.call("seats")
     await server.__aexit__(None, None, None)

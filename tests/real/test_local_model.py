@@ -62,6 +62,18 @@ async def test_a_tool_round_leaks_no_tag(model):
     assert "17" in text and "<" not in text
 
 
+async def test_tools_are_called_when_needed_and_only_then(model):
+    agent = Agent(model, tools=[get_weather], settings=ModelSettings(max_tokens=40))
+    for prompt, cities in [
+        ("Hello!", []),
+        ("Weather in Rome?", ["Rome"]),
+        ("And in Oslo?", ["Oslo"]),
+    ]:
+        result = await agent.run(prompt, conversation="one")
+        assert [run.call.arguments["city"] for run in result.tool_executions] == cities
+        assert "<" not in result.output
+
+
 async def test_structured_output(model):
     result = await Agent(model).run("What is the capital of Japan?", output=Capital)
     assert result.output == Capital("Tokyo", Continent.ASIA)

@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING
 
 from .._lazy import lazy_names
 
-__all__ = ["MCPOptions", "MCPServerError", "MCPTools", "Progress"]
+__all__ = ["MCPOptions", "MCPServerError", "MCPTools", "Progress", "mcp_server", "serve_stdio"]
 
 if TYPE_CHECKING:
     from ._client import MCPOptions, MCPTools
     from ._connection import MCPServerError, Progress
+    from ._server import mcp_server, serve_stdio
 else:
     __getattr__ = lazy_names(
         __name__,
@@ -17,5 +18,7 @@ else:
             "MCPTools": "._client",
             "MCPServerError": "._connection",
             "Progress": "._connection",
+            "mcp_server": "._server",
+            "serve_stdio": "._server",
         },
     )

@@ -11,16 +11,27 @@ from pathlib import Path
 
 import trio
 
-from ... import Agent, Limits, UsageError, stores
+from ... import Agent, Limits, UsageError, rag, stores
+from ...memory import TokenWindow
 from .._chat import Chat
 from .._mcp_options import add_mcp_arguments, chosen_servers
 from .._models import add_model_arguments, chosen_model
+from ._knowledge import add_index_arguments, chosen_index
+
+# Half the local model's context. Tools and the answer need the rest.
+LOCAL_WINDOW = 4000
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", nargs="?", metavar="PROMPT", help="answer this, and exit")
     add_model_arguments(parser)
     parser.add_argument("--system", metavar="TEXT", help="instructions for the model")
+    parser.add_argument(
+        "--window",
+        type=int,
+        metavar="TOKENS",
+        help=f"send only the latest turns that fit (default: {LOCAL_WINDOW} if local, else all)",
+    )
     add_mcp_arguments(parser)
     parser.add_argument(
         "--allow",
@@ -29,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TOOL",
         help="run this tool without asking; takes patterns such as 'read_*'",
     )
+    add_index_arguments(parser, default_db=None)
     parser.add_argument(
         "-c", "--conversation", metavar="NAME", help="save under this name, or go on with it"
     )
@@ -52,16 +64,25 @@ def _store(args: argparse.Namespace) -> "stores.MemoryStore | stores.SQLiteStore
 
 async def _chat(args: argparse.Namespace) -> int:
     chat = Chat(args.conversation or "chat", args.allow, args.prompt)
-    store = _store(args)
+    store, tokens = _store(args), args.window
+    if tokens is None and args.model.partition(":")[0] == "local":
+        tokens = LOCAL_WINDOW
+    window = None if tokens is None else TokenWindow(tokens)
     async with AsyncExitStack() as stack:
         # The model is opened last, so that a mistake in an option does not wait for it to load.
         await stack.enter_async_context(store)
         servers = await stack.enter_async_context(chosen_servers(args))
+        retrieval = None
+        if args.db is not None:
+            index = await stack.enter_async_context(chosen_index(args, create=False))
+            retrieval = rag.Retrieval([index.retriever()])
         agent = Agent(
             await stack.enter_async_context(chosen_model(args)),
             system=args.system,
             tools=servers,
             store=store,
+            window=window,
+            retrieval=retrieval,
             approver=chat.approve,
             limits=Limits(tool_concurrency=1),  # One question at a time.
         )

@@ -16,6 +16,8 @@ from ..._vocabulary.extras import needs_extra
 from ..._vocabulary.json import dumps, loads
 
 _WORKER = str(Path(__file__).with_name("worker.py"))
+# Each waiting request costs the worker a thread and a socket, so the rest wait here.
+_MAX_CONNECTIONS = 32
 _DIED = "the process that runs {} died, most likely because memory is short."
 
 
@@ -59,6 +61,7 @@ class Engine:
         self._process: trio.Process | None = None
         self._address: dict[str, Any] = {}
         self._starting = trio.Lock()
+        self._connections = trio.Semaphore(_MAX_CONNECTIONS)
 
     async def start(self) -> None:
         async with self._starting:
@@ -100,11 +103,12 @@ class Engine:
     async def ask(self, request: dict[str, Any]) -> AsyncIterator[Replies]:
         """Leaving the block stops the generation."""
         await self.start()
-        with trio.socket.socket() as socket:
-            try:
-                await socket.connect(("127.0.0.1", self._address["port"]))
-                stream = trio.SocketStream(socket)
-                await stream.send_all(self._address["token"].encode() + dumps(request) + b"\n")
-            except (OSError, trio.BrokenResourceError) as error:
-                raise ModelConnectionError(_DIED.format(self._name)) from error
-            yield Replies(stream, self._name)
+        async with self._connections:
+            with trio.socket.socket() as socket:
+                try:
+                    await socket.connect(("127.0.0.1", self._address["port"]))
+                    stream = trio.SocketStream(socket)
+                    await stream.send_all(self._address["token"].encode() + dumps(request) + b"\n")
+                except (OSError, trio.BrokenResourceError) as error:
+                    raise ModelConnectionError(_DIED.format(self._name)) from error
+                yield Replies(stream, self._name)

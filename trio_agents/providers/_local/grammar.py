@@ -3,13 +3,15 @@
 import json
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
-from typing import Any, cast
+from typing import Any
 
 from ..._vocabulary.errors import DefinitionError
-from ..._vocabulary.messages import Message, ToolResultMessage
+from ..._vocabulary.messages import AssistantMessage, ToolResultMessage, UserMessage
 from ..._vocabulary.requests import ChatRequest, ToolSpec
 from .template import CLOSE_CALLS, OPEN_CALLS
 
+# An answer that began with a tag would be a call, or a result that the model made up.
+_PROSE = r"\s?[^<\s](?s:.*)"
 # Free whitespace lets a small model pad for ever. `lenient` skips keywords that have no grammar.
 _JSON_STYLE = {
     "lenient": True,
@@ -19,16 +21,25 @@ _JSON_STYLE = {
 }
 
 
-def _calls_succeeded(messages: Sequence[Message]) -> bool:
-    latest = takewhile(lambda message: isinstance(message, ToolResultMessage), reversed(messages))
-    return {cast(ToolResultMessage, result).status for result in latest} == {"ok"}
+def _must_answer(request: ChatRequest) -> bool:
+    """Whether, left to choose, a small model would repeat its calls for ever."""
+    turn = takewhile(lambda message: type(message) is not UserMessage, reversed(request.messages))
+    rounds: list[object] = []
+    statuses = set()
+    for message in turn:
+        if isinstance(message, AssistantMessage):
+            rounds.append([(call.name, call.arguments) for call in message.tool_calls])
+        elif isinstance(message, ToolResultMessage) and not rounds:
+            statuses.add(message.status)
+    # It cannot tell the JSON of a typed answer from that of a call.
+    typed_answer_is_due = request.output is not None and statuses == {"ok"}
+    return typed_answer_is_due or (len(rounds) > 1 and rounds[0] == rounds[1])
 
 
 def offered_tools(request: ChatRequest) -> Sequence[ToolSpec]:
-    """The tools that `tool_choice` leaves."""
+    """The tools that the model may call now."""
     choice = request.settings.tool_choice
-    if choice in (None, "auto") and request.output and _calls_succeeded(request.messages):
-        # Left the choice between two kinds of JSON, the default model repeats its calls for ever.
+    if choice in (None, "auto") and _must_answer(request):
         return ()
     if choice in (None, "auto", "required"):
         return request.tools
@@ -49,8 +60,7 @@ def grammar_for(request: ChatRequest) -> str | None:
     if not tools and request.output:
         return f"start: {_json_rule(request.output.schema)}"
     if not tools:
-        # Earlier calls in the conversation tempt it to write another.
-        return r"start: /[^<\s](?s:.*)/" if request.tools else None
+        return f"start: /{_PROSE}/" if request.tools else None
     if settings.tool_choice not in (None, "auto"):
         rules = [f'start: "{OPEN_CALLS}" calls']
     elif request.output:
@@ -62,7 +72,7 @@ def grammar_for(request: ChatRequest) -> str | None:
         rules = [
             "start: TEXT | opening calls",
             f'opening[lazy]: TEXT "{OPEN_CALLS}"',
-            "TEXT: /(?s:.*)/",
+            f"TEXT: /({_PROSE})?/",
         ]
     more = "" if settings.parallel_tool_calls is False else '(", " call)*'
     rules.append(f'calls: "[" call {more} "]{CLOSE_CALLS}"')

@@ -18,14 +18,15 @@ from ..._vocabulary.requests import ToolSpec
 
 OPEN_CALLS, CLOSE_CALLS = "<tool_call>", "</tool_call>"
 
+# The wording and its order matter: with others, the default model answers a greeting with a call.
 _TOOLS = """\
-You can call these functions:
+Functions:
 <tools>{tools}</tools>
-
-When the user's request needs them, reply with nothing but the calls, all in one list:
-<tool_call>[{{"name": "first_function", "arguments": {{"parameter": "value"}}}}, \
+Call format: <tool_call>[{{"name": "first_function", "arguments": {{"parameter": "value"}}}}, \
 {{"name": "second_function", "arguments": {{"parameter": "value"}}}}]</tool_call>
-When it needs none, answer in plain words."""
+
+You are a friendly assistant in a chat. Most messages need no function: just answer them. \
+Call a function only when the user asks for exactly what it does."""
 _AFTER_RESULTS = "Those calls are done. Now tell me the outcome in plain words."
 _AFTER_RESULTS_IN_JSON = "Those calls are done. Now give your final answer as one JSON object."
 _AFTER_ERRORS = "A call failed. Correct it if you can, or tell me in plain words what went wrong."
@@ -73,11 +74,9 @@ def _turns(messages: Sequence[Message], wants_json: bool) -> Iterable[tuple[str,
         group = list(same_kind)
         if results := [message for message in group if isinstance(message, ToolResultMessage)]:
             lines = [_result(result) for result in results]
-            statuses = {result.status for result in results}
-            if "error" in statuses:
-                lines.append(_AFTER_ERRORS)
-            elif statuses == {"ok"}:
-                lines.append(_AFTER_RESULTS_IN_JSON if wants_json else _AFTER_RESULTS)
+            if results[-1] is messages[-1]:
+                done = _AFTER_RESULTS_IN_JSON if wants_json else _AFTER_RESULTS
+                lines.append(done if all(r.status == "ok" for r in results) else _AFTER_ERRORS)
             yield "user", "\n".join(lines)
         for message in group:
             if isinstance(message, UserMessage):
