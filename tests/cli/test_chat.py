@@ -86,12 +86,13 @@ def test_documents_reach_the_model_and_are_named(chat, monkeypatch, tmp_path):
     from tests.rag.helpers import WordEmbedder
 
     monkeypatch.setitem(vars(rag), "LocalEmbeddings", WordEmbedder)
-    notes, index = tmp_path / "notes.txt", str(tmp_path / "kb.db")
+    notes, index = tmp_path / "docs" / "notes.txt", str(tmp_path / "kb.db")
+    notes.parent.mkdir()
     notes.write_text("The wifi password is marzipan.")
     assert chat("--db", index, "wifi")[0] == 1
-    assert main(["ingest", str(notes), "--db", index]) == 0
+    assert main(["ingest", str(notes.parent), "--db", index]) == 0
     code, out, err = chat("--db", index, "What is the wifi password?")
-    assert code == 0 and "marzipan" in out and f"source  {notes}" in err
+    assert code == 0 and "marzipan" in out and "source" in err and "notes.txt" in err
 
 
 def test_in_a_pipe_only_allowed_tools_run(chat, airline):

@@ -51,6 +51,7 @@ def fetch(name: str) -> Path:
     if Path(name).is_dir():
         return Path(name)
     import huggingface_hub as hub
+    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
 
     config = None
     with suppress(ValueError):  # The download says what is wrong with the name.
@@ -58,7 +59,9 @@ def fetch(name: str) -> Path:
     if isinstance(config, str) and is_complete(Path(config).parent):
         return Path(config).parent
     try:
+        disable_progress_bars()
         files = hub.snapshot_download(name, allow_patterns=FILES, dry_run=True)
+        enable_progress_bars()
         size = sum(file.file_size or 0 for file in files)
         require_memory(name, size)
         print(f"Downloading {name} ({size / 1e9:.1f} GB), this time only.", file=sys.stderr)
@@ -66,7 +69,7 @@ def fetch(name: str) -> Path:
     except CannotLoadError:
         raise
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        reason = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise CannotLoadError(f"{name} could not be downloaded: {reason}.") from None
 
 
