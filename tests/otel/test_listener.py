@@ -1,0 +1,226 @@
+import asyncio
+import json
+
+import pytest
+import trio
+
+pytest.importorskip("opentelemetry.sdk")
+
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
+from opentelemetry.trace import SpanKind, StatusCode
+from trio_agents.rag import Retrieval
+
+from tests.support.openai_chat import answer
+from tests.support.server import reply, serve
+from tests.support.trips import MODES, Ledger
+from trio_agents import Agent, CompensationError, Content, ModelError, ModelSettings, tool
+from trio_agents.asyncio import AsyncioAgent
+from trio_agents.otel import OpenTelemetry
+from trio_agents.providers import OpenAIChat
+from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
+
+
+class Backend(SpanProcessor):
+    def __init__(self):
+        self.started, self.spans = 0, []
+        self.traces = TracerProvider(shutdown_on_exit=False)
+        self.traces.add_span_processor(self)
+        self.reader = InMemoryMetricReader()
+        self.meters = MeterProvider([self.reader], shutdown_on_exit=False)
+        self.span = self.traces.get_tracer("test").start_as_current_span
+
+    def on_start(self, span, parent_context=None):
+        self.started += 1
+
+    def on_end(self, span):
+        self.spans.append(span)
+
+    def listeners(self, **options):
+        return [OpenTelemetry(tracer_provider=self.traces, meter_provider=self.meters, **options)]
+
+    def named(self, name):
+        return [span for span in self.spans if span.name.startswith(name)]
+
+    def paths(self):
+        assert self.started == len(self.spans), "a span was left open"
+        by_id = {span.context.span_id: span for span in self.spans}
+
+        def path(span):
+            return f"{path(by_id[span.parent.span_id])} > {span.name}" if span.parent else span.name
+
+        return sorted(map(path, self.spans))
+
+    def points(self, name):
+        [scope] = self.reader.get_metrics_data().resource_metrics[0].scope_metrics
+        return [p for m in scope.metrics if m.name == name for p in m.data.data_points]
+
+
+@pytest.fixture(autouse=True)
+def no_listener_fails(caplog):
+    yield
+    messages = [record.getMessage() for record in caplog.get_records("call")]
+    assert not [text for text in messages if "was not undone" not in text]
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_every_span_closes_wherever_the_call_stops(mode):
+    async def scenario(point):
+        backend, ledger, result = Backend(), Ledger(), None
+        model = ScriptedModel([tool_call("book", item="a"), tool_call("book", item="b")], "done")
+        agent = Agent(model, tools=[ledger.book], listeners=backend.listeners())
+        with point:
+            result = await mode(agent, "go", [])
+        assert all(path.count(">") == 1 for path in backend.paths()[1:])
+        assert len(backend.named("undo_tool book")) == len(ledger.undone)
+        assert len(backend.named("execute_tool book")) == len(ledger.ran)
+        assert all(span.status.status_code is StatusCode.UNSET for span in backend.spans)
+        [call] = backend.named("invoke_agent")
+        assert call.attributes["trio_agents.outcome"] == ("committed" if result else "cancelled")
+
+    assert await cancellation_sweep(scenario) > 10
+
+
+async def test_parents_across_tasks_threads_and_nested_calls():
+    backend, ledger = Backend(), Ledger()
+    inner = Agent(
+        ScriptedModel(tool_call("book", item="a"), "ok"),
+        name="inner",
+        tools=[ledger.book],
+        listeners=backend.listeners(),
+    )
+
+    def in_thread() -> str:
+        with backend.span("sql"):
+            return inner.run_sync("go").output
+
+    @tool(read_only=True)
+    async def eager() -> str:
+        with backend.span("http"):
+            return "ok"
+
+    async def retrieve(query):
+        with backend.span("search"):
+            return [Content("a passage")]
+
+    model = ScriptedModel(
+        [tool_call("eager"), Pause(0.001), tool_call("in_thread")], ModelError("x")
+    )
+    agent = Agent(
+        model,
+        name="outer",
+        tools=[in_thread, eager],
+        retrieval=Retrieval([retrieve]),
+        listeners=backend.listeners(),
+    )
+    with backend.span("request"), pytest.raises(ModelError):
+        await MODES[1](agent, "go", [])
+    nested = " > execute_tool in_thread > sql > invoke_agent inner"
+    assert [path.removeprefix("request > invoke_agent outer") for path in backend.paths()[1:]] == [
+        "",
+        " > chat scripted",
+        " > chat scripted",
+        " > execute_tool eager",
+        " > execute_tool eager > http",
+        " > execute_tool in_thread",
+        " > execute_tool in_thread > sql",
+        nested,
+        nested + " > chat scripted",
+        nested + " > chat scripted",
+        nested + " > execute_tool book",
+        " > retrieval",
+        " > retrieval > search",
+        " > undo_tool book",
+    ]
+
+
+def test_parents_across_the_asyncio_bridge():
+    backend = Backend()
+
+    async def look() -> str:
+        with backend.span("http"):
+            return "ok"
+
+    async def main():
+        model = ScriptedModel(tool_call("look"), "done")
+        with backend.span("request"):
+            await AsyncioAgent(model, tools=[look], listeners=backend.listeners()).run("go")
+
+    asyncio.run(main())
+    assert "request > invoke_agent > execute_tool look > http" in backend.paths()
+
+
+async def test_concurrent_calls_keep_their_own_traces():
+    backend = Backend()
+    agent = Agent(ScriptedModel("hi", repeat=True), listeners=backend.listeners())
+    async with trio.open_nursery() as nursery:
+        for _ in range(5):
+            nursery.start_soon(agent.run, "go")
+    assert backend.paths() == ["invoke_agent"] * 5 + ["invoke_agent > chat scripted"] * 5
+    assert len({span.context.trace_id for span in backend.spans}) == 5
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_a_request_and_its_metrics(mode):
+    backend, busy = Backend(), reply({"error": {"message": "busy"}}, 429, {"retry-after": "0"})
+    async with (
+        serve(busy, answer("hi")) as server,
+        OpenAIChat("m", base_url=server.url, settings=ModelSettings(temperature=0.0)) as model,
+    ):
+        await mode(Agent(model, listeners=backend.listeners()), "go", [], conversation="c")
+    [span] = backend.named("chat m")
+    assert span.kind is SpanKind.CLIENT
+    assert [event.name for event in span.events] == ["trio_agents.retry"]
+    assert dict(span.attributes) == {
+        "gen_ai.operation.name": "chat",
+        "gen_ai.conversation.id": "c",
+        "gen_ai.provider.name": "openai",
+        "gen_ai.request.model": "m",
+        "gen_ai.request.temperature": 0.0,
+        "gen_ai.response.model": "m",
+        "gen_ai.response.finish_reasons": ("stop",),
+        "gen_ai.usage.input_tokens": 10,
+        "gen_ai.usage.output_tokens": 5,
+        "server.address": "127.0.0.1",
+    }
+    tokens = backend.points("gen_ai.client.token.usage")
+    assert {p.attributes["gen_ai.token.type"]: p.sum for p in tokens} == {"input": 10, "output": 5}
+    durations = backend.points("gen_ai.client.operation.duration")
+    assert {p.attributes["gen_ai.operation.name"] for p in durations} == {"chat", "invoke_agent"}
+    assert not any("gen_ai.conversation.id" in point.attributes for point in durations)
+
+
+@pytest.mark.parametrize("content", [False, True])
+async def test_content_only_on_request(content):
+    backend, ledger = Backend(), Ledger(undo_fails=["secret item"])
+
+    async def retrieve(query):
+        return [Content("secret passage")]
+
+    model = ScriptedModel(
+        ["secret text", tool_call("book", item="secret item")], ModelError("secret")
+    )
+    agent = Agent(
+        model,
+        system="secret system",
+        tools=[ledger.book],
+        retrieval=Retrieval([retrieve]),
+        listeners=backend.listeners(content=content),
+    )
+    with pytest.raises(CompensationError):
+        await agent.run("secret prompt")
+    assert all(("secret" in span.to_json()) == content for span in backend.spans)
+    assert {span.name: span.attributes.get("error.type") for span in backend.spans} == {
+        "retrieval": None,
+        "execute_tool book": None,
+        "chat scripted": "ModelError",
+        "undo_tool book": "OSError",
+        "invoke_agent": "CompensationError",
+    }
+    [unsettled] = backend.points("trio_agents.unsettled_effects")
+    assert (unsettled.value, unsettled.attributes["trio_agents.state"]) == (1, "standing")
+    if content:
+        sent = json.loads(backend.named("chat")[1].attributes["gen_ai.input.messages"])
+        assert [message["role"] for message in sent] == ["system", "user", "assistant", "tool"]
+        assert sent[3]["parts"][0]["response"] == "booked secret item"
