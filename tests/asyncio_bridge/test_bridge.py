@@ -300,5 +300,7 @@ async def test_a_failure_before_the_first_chunk_is_raised_on_entry():
 async def test_using_it_from_trio_says_what_is_wrong():
     with pytest.raises(UsageError, match="asyncio loop"):
         await AsyncioAgent(ScriptedModel("hi")).run("go")
+    with pytest.raises(UsageError, match="wrap"):
+        AsyncioAgent(Agent(ScriptedModel()))
     with pytest.raises(UsageError, match="made from asyncio"):
         await on_asyncio(trio.sleep)(0)

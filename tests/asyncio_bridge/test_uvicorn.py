@@ -1,5 +1,7 @@
 import asyncio
 import socket
+import subprocess
+import sys
 from contextlib import asynccontextmanager
 
 import httpx
@@ -12,7 +14,7 @@ pytest.importorskip("hypercorn")
 from fastapi.responses import StreamingResponse  # noqa: E402
 
 from tests.asyncio_bridge.support import BOOK, FOREVER, Seats, in_asyncio  # noqa: E402
-from tests.web.support import asides, body_for, events_in  # noqa: E402
+from tests.web.support import ROOT, asides, body_for, events_in  # noqa: E402
 from trio_agents.asyncio import AsyncioAgent  # noqa: E402
 from trio_agents.testing import ScriptedModel  # noqa: E402
 from trio_agents.web import AgentApp  # noqa: E402
@@ -89,3 +91,20 @@ async def test_stop_on_a_mounted_app():
         await seats.started.wait()
         await client.post("/agent/stop", json={"conversation": "c"})
         assert len(asides(events_in((await request).text), "tool-undone")) == 1
+
+
+@pytest.mark.parametrize("path", ["/ask", "/agent/run"])
+def test_the_process_outlives_the_undo_when_uvicorn_gives_up_on_a_request(path):
+    command = [sys.executable, "-m", "tests.asyncio_bridge.program"]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            with socket.create_connection(("127.0.0.1", int(server.stdout.readline()))) as client:
+                head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: 15\r\n"
+                client.sendall(
+                    f'{head}content-type: application/json\r\n\r\n{{"prompt":"go"}}'.encode()
+                )
+                assert server.stdout.readline() == "booked\n"
+                server.terminate()
+                assert server.communicate(timeout=20)[0] == "undone\n"
+        finally:
+            server.kill()

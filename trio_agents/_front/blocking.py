@@ -55,6 +55,12 @@ def in_trio() -> bool:
     return True
 
 
+def token_for_call() -> trio.lowlevel.TrioToken:
+    """The Trio thread for a call from outside Trio. In a tool, the call belongs to the tool's."""
+    owner = current_owner.get()
+    return owner.call.token if owner is not None and owner.open else _background.token()
+
+
 def run_blocking(function: Callable[[], Awaitable[T]], context: Context | None = None) -> T:
     """Wait for `function` on a Trio thread. Ctrl-C cancels it, and waits for the undo."""
     if in_trio():
@@ -62,9 +68,7 @@ def run_blocking(function: Callable[[], Awaitable[T]], context: Context | None =
             "a blocking call inside Trio would stop the loop; use `await agent.run(...)` or an "
             "`async def` method"
         )
-    # In a plain-def tool, the call belongs to the tool, and so to the tool's Trio thread.
-    owner = current_owner.get()
-    token = owner.call.token if owner is not None and owner.open else _background.token()
+    token = token_for_call()
     context = copy_context() if context is None else context
     scope, done = trio.CancelScope(), threading.Event()
     results: list[T] = []

@@ -1,5 +1,6 @@
 """`AsyncioAgent`, and which of its parts run on which loop."""
 
+import asyncio
 import copy
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -12,12 +13,13 @@ from .._models.protocol import Model
 from .._offload import is_async
 from .._runtime.tool_run import settled
 from .._tools.tool import AnyTool, Tool, ToolOptions
+from .._vocabulary.errors import DefinitionError
 from .._vocabulary.events import Event
 from .._vocabulary.messages import Prompt
 from .._vocabulary.results import Invocation, Result
 from ._streams import AsyncioStream
 from ._to_asyncio import bridged
-from ._to_trio import run_in_trio
+from ._to_trio import Job
 
 T = TypeVar("T")
 
@@ -86,13 +88,16 @@ class AsyncioAgent:
     """
 
     def __init__(self, model: Model, **options: Any) -> None:
+        if isinstance(model, Agent):
+            raise DefinitionError("AsyncioAgent takes a model; for an agent, use AsyncioAgent.wrap")
         self.agent = Agent(model, **_on_callers_loop(options))
+        self._calls: set[Job[Any]] = set()
 
     @classmethod
     def wrap(cls, agent: Agent) -> Self:
         """Call an existing agent from asyncio. Its tools stay on Trio, unless `on_asyncio`."""
         self = cls.__new__(cls)
-        self.agent = agent
+        self.agent, self._calls = agent, set()
         return self
 
     @overload
@@ -107,7 +112,8 @@ class AsyncioAgent:
     ) -> Result[Any]: ...
     async def run(self, prompt: Prompt, **options: Any) -> Result[Any]:
         """Get one answer. Cancelling the task stops the call, and waits for the undo."""
-        return await run_in_trio(self.agent.run, prompt, **_on_callers_loop(options))
+        call = partial(self.agent.run, prompt, **_on_callers_loop(options))
+        return await Job(call, group=self._calls).start().result()
 
     @overload
     def stream(
@@ -123,13 +129,24 @@ class AsyncioAgent:
     ) -> AsyncioStream[Event[Any], Any]: ...
     def stream(self, prompt: Prompt, **options: Any) -> AsyncioStream[Any, Any]:
         """The call as events, for `async with`. Leaving before `FinalResponse` undoes it."""
-        return AsyncioStream(partial(self.agent.stream, prompt, **_on_callers_loop(options)))
+        make = partial(self.agent.stream, prompt, **_on_callers_loop(options))
+        return AsyncioStream(make, self._calls)
 
     def stream_text(
         self, prompt: Prompt, **options: Unpack[CallOptions]
     ) -> AsyncioStream[str, str]:
         """The text of every round, for `async with`. Leaving before its end undoes the call."""
-        return AsyncioStream(partial(self.agent.stream_text, prompt, **_on_callers_loop(options)))
+        make = partial(self.agent.stream_text, prompt, **_on_callers_loop(options))
+        return AsyncioStream(make, self._calls)
+
+    async def wait_for_calls(self) -> None:
+        """Wait until the calls that this loop has begun have committed, or have been undone.
+
+        It is for a server's shutdown, which may cancel tasks and not wait for them.
+        """
+        for job in list(self._calls):
+            if job.loop is asyncio.get_running_loop():
+                await job.until()
 
     def as_tool(
         self, name: str | None = None, *, output: object = str, **options: Unpack[ToolOptions]

@@ -15,7 +15,7 @@ from .._vocabulary.errors import UsageError
 from .._vocabulary.events import PartialResponse, ToolCompensated
 from .._vocabulary.messages import Message
 from .._vocabulary.results import Result
-from ._to_trio import Held, context_with_loop, run_in_trio
+from ._to_trio import Held, Job, context_with_loop, run_in_trio
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -30,8 +30,10 @@ class _Pump(Held[Reader[Any]]):
     The reader sets `text_read` and takes from `ahead`; the public methods run on Trio.
     """
 
-    def __init__(self, stream: EventStream[Any] | TextStream, context: Context) -> None:
-        super().__init__(stream, context)
+    def __init__(
+        self, stream: EventStream[Any] | TextStream, context: Context, group: set[Job[Any]]
+    ) -> None:
+        super().__init__(stream, context, group)
         self.ahead: deque[Any] = deque()
         self.text_read = 0
         self.room: trio.Event | None = None
@@ -93,7 +95,10 @@ class AsyncioStream(Generic[Item, T]):
     Leaving the block before the commit, by cancellation too, waits until the call is undone.
     """
 
-    def __init__(self, make: Callable[[], EventStream[T] | TextStream]) -> None:
+    def __init__(
+        self, make: Callable[[], EventStream[T] | TextStream], group: set[Job[Any]]
+    ) -> None:
+        self._group = group
         self._context = context_with_loop()
         self._stream = self._context.run(make)
         self._of_events = isinstance(self._stream, EventStream)
@@ -145,7 +150,7 @@ class AsyncioStream(Generic[Item, T]):
     async def __aenter__(self) -> Self:
         if self._pump is not None and not self._pump.job.done:
             raise UsageError("this stream is open already; ask for another")
-        self._cancelled, pump = False, _Pump(self._stream, self._context)
+        self._cancelled, pump = False, _Pump(self._stream, self._context, self._group)
         await pump.__aenter__()
         self._pump = pump
         return self

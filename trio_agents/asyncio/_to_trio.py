@@ -10,8 +10,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 import trio
 
-from .._front.blocking import _background
-from .._runtime.call import current_owner
+from .._front.blocking import token_for_call
 from .._vocabulary.errors import CallStoppedError, UsageError
 
 P = ParamSpec("P")
@@ -31,24 +30,29 @@ def context_with_loop() -> Context:
 
 
 class Job(Generic[T]):
-    """A Trio task, started from asyncio and seen from there."""
+    """A Trio task, started from asyncio and seen from there. It is in `group` while it runs."""
 
     _value: T
 
-    def __init__(self, function: Callable[[], Awaitable[T]], context: Context | None = None):
+    def __init__(
+        self,
+        function: Callable[[], Awaitable[T]],
+        context: Context | None = None,
+        group: "set[Job[Any]] | None" = None,
+    ) -> None:
+        self._group = set() if group is None else group
         self._context = context = context_with_loop() if context is None else context.copy()
-        self._loop = asyncio.get_running_loop()
+        self.loop = asyncio.get_running_loop()
         self.done = False
         self._function = function
         self._error: BaseException | None = None
         self._scope = trio.CancelScope()
         self._waiters: list[asyncio.Future[None]] = []
         self._waking = False
-        owner = context.get(current_owner)
-        token = owner.call.token if owner is not None and owner.open else _background.token()
-        self.soon = token.run_sync_soon
+        self.soon = context.run(token_for_call).run_sync_soon
 
     def start(self) -> Self:
+        self._group.add(self)
         self.soon(partial(trio.lowlevel.spawn_system_task, self._run, context=self._context))
         return self
 
@@ -60,6 +64,7 @@ class Job(Generic[T]):
             self._error = CallStoppedError("the Trio run that held this call has ended")
         except BaseException as error:
             self._error = error
+        self._group.discard(self)
         self.done = True
         self.notify()
 
@@ -68,7 +73,7 @@ class Job(Generic[T]):
         if not self._waking:
             self._waking = True
             with suppress(RuntimeError):  # The loop has closed, so nobody waits.
-                self._loop.call_soon_threadsafe(self._wake)
+                self.loop.call_soon_threadsafe(self._wake)
 
     def _wake(self) -> None:
         self._waking = False
@@ -80,7 +85,7 @@ class Job(Generic[T]):
     async def until(self, condition: Callable[[], object] = bool) -> None:
         """Wait for the condition or the task's end. Cancelling this leaves the task running."""
         while not (self.done or condition()):
-            self._waiters.append(waiter := self._loop.create_future())
+            self._waiters.append(waiter := self.loop.create_future())
             await waiter
 
     async def result(self, cancellation: asyncio.CancelledError | None = None) -> T:
@@ -132,7 +137,13 @@ class Held(Generic[T]):
     job: Job[None]
     _value: T
 
-    def __init__(self, manager: AbstractAsyncContextManager[T], context: Context | None = None):
+    def __init__(
+        self,
+        manager: AbstractAsyncContextManager[T],
+        context: Context | None = None,
+        group: set[Job[Any]] | None = None,
+    ) -> None:
+        self._group = group
         self._manager = manager
         self._context = context
         self._entered = False
@@ -154,7 +165,7 @@ class Held(Generic[T]):
         """Runs on asyncio, ahead of anything that ends the Trio block."""
 
     async def __aenter__(self) -> T:
-        self.job = job = Job(self._hold, self._context)
+        self.job = job = Job(self._hold, self._context, self._group)
         job.start()
         try:
             await job.until(lambda: self._entered)

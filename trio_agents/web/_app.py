@@ -1,7 +1,7 @@
 """The ASGI app. Requests are read on the server's loop, and calls run on Trio."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib.resources import files
 from typing import Any, TypeVar
@@ -109,7 +109,7 @@ class AgentApp:
             content = files(__package__).joinpath("page", name).read_bytes()
             response = Response(content, headers=_PAGE_HEADERS, media_type=kind)
             routes.append(Route(path, response, methods=["GET"]))
-        self._router: ASGIApp = Router(routes)
+        self._router: ASGIApp = Router(routes, lifespan=self.lifespan)
         if self._gate.origins:
             self._router = CORSMiddleware(
                 self._router,
@@ -122,6 +122,13 @@ class AgentApp:
     async def shut_down(self) -> None:
         """Answer new calls with a 503, stop those that run, and wait until they are undone."""
         await _on_trio(self._calls.stop_all)
+
+    @asynccontextmanager
+    async def lifespan(self, app: object = None) -> AsyncIterator[None]:
+        """For the app in which this one is mounted: it keeps the process until calls are undone."""
+        self._calls.closing = False
+        yield
+        await self.shut_down()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":

@@ -56,7 +56,6 @@ async def serve(
     config.errorlog = logging.getLogger("hypercorn.error")
     config.bind = [f"fd://{_listen(host, port).detach()}"]
     undone = trio.Event()
-    app._calls.closing = False
 
     async def run_server(task_status: trio.TaskStatus[list[str]]) -> None:
         asgi: Any = app

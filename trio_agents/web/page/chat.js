@@ -260,6 +260,7 @@ class Turn {
   stopping() {
     this.stoppedAt = performance.now();
     this.round?.close();
+    for (const card of this.tools.values()) if (card.state === "waiting") card.set("interrupted");
   }
 
   end(message, state) {
