@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 import trio
 
 _READ_SIZE = 64 * 1024  # Above 128 KiB, malloc maps and unmaps memory for each read.
+_SEND_SIZE = 256 * 1024
 _RECORD_SIZE = 16 * 1024
 
 
@@ -84,8 +85,12 @@ class TLSConnection(Connection):
                     self._incoming.write_eof()
 
     async def send(self, data: bytes, patience: float) -> None:
-        self._tls.write(data)
-        await super().send(self._outgoing.read(), patience)
+        # In slices, so that a large request is never held twice, nor encrypted in one long step.
+        for start in range(0, len(data), _SEND_SIZE):
+            if start:
+                await trio.lowlevel.checkpoint()
+            self._tls.write(memoryview(data)[start : start + _SEND_SIZE])
+            await super().send(self._outgoing.read(), patience)
 
     async def receive(self, patience: float) -> bytes:
         incoming, read = self._incoming, self._tls.read

@@ -14,6 +14,7 @@ MAX_HEAD_BYTES = 100 * 1024
 # Under this key a response's extensions hold its `Exchange`, to be read with no generator between.
 EXCHANGE = "trio_agents.exchange"
 
+_COPY_BELOW = 64 * 1024  # A small request leaves in one packet, and a large body is not copied.
 _TOKEN = rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]++"
 _VALID_HEAD = re.compile(rb"%s [!-~]++ HTTP/1\.1\r\n(?:%s: [^\0\r\n]*+\r\n)*+" % (_TOKEN, _TOKEN))
 
@@ -106,7 +107,9 @@ class Exchange(httpx.AsyncByteStream):
         seconds = patience(request, "write")
         try:
             if isinstance(request.stream, httpx.ByteStream):
-                await send(head + b"".join(request.stream), seconds)
+                body = b"".join(request.stream)
+                for data in [head + body] if len(body) < _COPY_BELOW else [head, body]:
+                    await send(data, seconds)
             else:
                 assert isinstance(request.stream, httpx.AsyncByteStream)
                 chunked = "transfer-encoding" in request.headers
