@@ -18,7 +18,9 @@ import time
 import httptools
 import msgspec
 
-STREAM_HEAD = b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+STREAM_HEAD = (
+    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+)
 COMMON = {"id": "c", "created": 1, "model": "m"}
 USAGE = {"prompt_tokens": 5, "completion_tokens": 5, "total_tokens": 10}
 ANSWER = ["All ", "is ", "done."]
@@ -124,7 +126,9 @@ def running():
 
 
 async def main():
-    server = await asyncio.get_running_loop().create_server(Connection, "127.0.0.1", 0, backlog=8192)
+    server = await asyncio.get_running_loop().create_server(
+        Connection, "127.0.0.1", 0, backlog=8192
+    )
     print(server.sockets[0].getsockname()[1], flush=True)
     await asyncio.sleep(3600)
 

@@ -25,7 +25,9 @@ class Job:
     @property
     def history(self):
         roles = ("user", "assistant")
-        return [{"role": roles[n % 2], "content": f"Message {n}. " * 8} for n in range(self.messages)]
+        return [
+            {"role": roles[n % 2], "content": f"Message {n}. " * 8} for n in range(self.messages)
+        ]
 
     @property
     def picture(self):
@@ -61,7 +63,11 @@ def our_agent(url, job):
     agent = Agent(model, tools=job.functions(trio_agents, url), limits=Limits(rounds=999, depth=99))
     kinds = {"user": UserMessage, "assistant": AssistantMessage}
     history = [kinds[message["role"]](message["content"]) for message in job.history]
-    return agent, ["go", Image(job.picture, "image/png")] if job.image else "go", {"history": history}
+    return (
+        agent,
+        ["go", Image(job.picture, "image/png")] if job.image else "go",
+        {"history": history},
+    )
 
 
 def trio_agents(url, job):
@@ -128,7 +134,9 @@ def langchain(url, job):
     history = convert_to_messages(job.history)
 
     async def run():
-        content = [{"type": "image_url", "image_url": {"url": job.picture_url}}] if job.image else "go"
+        content = (
+            [{"type": "image_url", "image_url": {"url": job.picture_url}}] if job.image else "go"
+        )
         question, config = {"messages": [*history, ("user", content)]}, {"recursion_limit": 999}
         if not job.streamed:
             return (await agent.ainvoke(question, config))["messages"][-1].content

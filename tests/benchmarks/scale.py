@@ -1,4 +1,4 @@
-"""Many open streams: their memory, and the cost of cancelling. `python scale.py [STREAMS]`, on Linux."""
+"""The memory of many open streams, and cancelling them. `python scale.py [STREAMS]`, on Linux."""
 
 import gc
 import os
@@ -46,7 +46,10 @@ async def hold(agent, name, task_status):
 
 
 async def main(url, count):
-    async with OpenAIChat("hold=1", base_url=url) as model, httpx.AsyncClient(base_url=url) as probe:
+    async with (
+        OpenAIChat("hold=1", base_url=url) as model,
+        httpx.AsyncClient(base_url=url) as probe,
+    ):
         agent = Agent(model, tools=[book])
         await probe.get("/open")
         before, files = resident_kib(), descriptors()
@@ -73,7 +76,9 @@ async def main(url, count):
             nursery.cancel_scope.cancel()
         delays = [(closed_at[name] - at) * 1000 for name, at in cancelled_at.items()]
         p50, p99 = statistics.median(delays), statistics.quantiles(delays, n=100)[98]
-        print(f"one among 1,000, until the server sees it close: p50 {p50:.2f} ms, p99 {p99:.2f} ms")
+        print(
+            f"one among 1,000, until the server sees it close: p50 {p50:.2f} ms, p99 {p99:.2f} ms"
+        )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Small and large jobs. `python wide.py peers|growth|modes [JOB ...]`
 
-`peers` sets the cheapest of four peers beside each job, `growth` sets each beside a tenth of itself,
+`peers` sets the cheapest of four peers beside each job, `growth` a tenth of the job,
 and `modes` runs each through every way into a call. They need uvloop, and `peers` the peers.
 """
 
@@ -115,5 +115,7 @@ if __name__ == "__main__":
     with running() as address:
         for title, details in JOBS.items():
             if not chosen or any(word in title for word in chosen):
-                {"peers": peers, "growth": growth, "modes": modes}[measure](address, title, *details)
+                {"peers": peers, "growth": growth, "modes": modes}[measure](
+                    address, title, *details
+                )
                 sys.stdout.flush()

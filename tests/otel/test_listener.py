@@ -10,7 +10,6 @@ from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.trace import SpanKind, StatusCode
-from trio_agents.rag import Retrieval
 
 from tests.support.openai_chat import answer
 from tests.support.server import reply, serve
@@ -19,6 +18,7 @@ from trio_agents import Agent, CompensationError, Content, ModelError, ModelSett
 from trio_agents.asyncio import AsyncioAgent
 from trio_agents.otel import OpenTelemetry
 from trio_agents.providers import OpenAIChat
+from trio_agents.rag import Retrieval
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 
 
