@@ -16,6 +16,7 @@ MAX_MESSAGE_CHARACTERS = 2000
 _TOO_LONG = (
     r"context[ _-](length|window|size)|too[ _]many[ _]\w*[ _]?tokens|input token count"
     r"|(prompt|input|messages) (is|are) too (long|large)|maximum (prompt length|number of tokens)"
+    r"|input tokens exceed"
 )
 # What an error in mid-stream, which has no status of its own, would have had.
 _STATUS_OF_CODE = {
@@ -24,7 +25,10 @@ _STATUS_OF_CODE = {
     "permission_error": 403,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
+    "conflict_error": 409,
     "api_error": 500,
+    "timeout_error": 504,
+    "server_is_overloaded": 503,
     "server_error": 500,
     "overloaded_error": 529,
 }

@@ -1,6 +1,7 @@
 """Finds a service's address and key, and keeps each vendor's key from other hosts."""
 
 import os
+from urllib.parse import urlsplit
 
 import httpx
 from attrs import frozen
@@ -12,11 +13,19 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 @frozen
 class Vendor:
-    """Where a vendor's SDK looks by default."""
+    """Where a vendor's SDK looks by default. `domains` hold its other hosts."""
 
     base_url: str
     key_variables: tuple[str, ...] = ()
     url_variable: str | None = None
+    domains: tuple[str, ...] = ()
+    needs_key: bool = True
+
+    def owns(self, host: str) -> bool:
+        if host in _LOOPBACK:
+            return False
+        under = f".{host}".endswith(tuple([f".{domain}" for domain in self.domains]))
+        return under or host == urlsplit(self.base_url).hostname
 
     def resolve(self, base_url: str | None, api_key: str | None) -> tuple[httpx.URL, str]:
         """The address to use, and its key or `""`.
@@ -25,12 +34,15 @@ class Vendor:
         names, or to this machine.
         """
         usual = (self.url_variable and os.environ.get(self.url_variable)) or self.base_url
+        if not (base_url or usual):
+            raise DefinitionError(f"no address: set {self.url_variable or 'one'} or pass base_url=")
         url = _parse(base_url or usual)
         if api_key is None:
-            hosts = [httpx.URL(usual).host, httpx.URL(self.base_url).host, *_LOOPBACK]
+            at_home = self.owns(url.host)
+            trusted = at_home or url.host in (*_LOOPBACK, httpx.URL(usual).host)
             found = filter(None, map(os.environ.get, self.key_variables))
-            api_key = next(found, "") if url.host in hosts else ""
-            if not api_key and self.key_variables and url.host == httpx.URL(self.base_url).host:
+            api_key = next(found, "") if trusted else ""
+            if not api_key and at_home and self.needs_key and self.key_variables:
                 raise AuthenticationError(f"no key: set {self.key_variables[0]} or pass api_key=")
         api_key = api_key.strip()
         if not (api_key.isascii() and api_key.isprintable()):

@@ -1,0 +1,139 @@
+"""Signatures and the credential chain, with dummy keys and botocore as the judge."""
+
+import datetime
+import json
+import os
+import sys
+import threading
+
+import pytest
+import trio
+
+from tests.support.protocols import BEDROCK
+from tests.support.requests import request
+from tests.support.server import reply, serve
+from trio_agents import AuthenticationError, MissingExtraError
+from trio_agents.providers import Bedrock
+
+pytest.importorskip("botocore")
+import botocore.auth
+import botocore.session
+
+ARN = "arn:aws:bedrock:eu-west-1:123456789012:inference-profile/eu.anthropic.claude-sonnet-4-5-v1:0"
+
+
+@pytest.fixture(autouse=True)
+def no_real_account(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
+    monkeypatch.setenv("BOTO_CONFIG", str(tmp_path / "boto"))
+
+
+@pytest.fixture
+def dummy_keys(monkeypatch):
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "AKIDEXAMPLE")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "not-a-secret")
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "a-session-token")
+
+
+def key_ids(server):
+    return [it.headers["authorization"].split("=")[1].split("/")[0] for it in server.requests]
+
+
+@pytest.mark.parametrize("name", [BEDROCK.model_name, ARN])
+async def test_our_signature_equals_that_of_botocores_client(dummy_keys, monkeypatch, name):
+    monkeypatch.setattr(
+        botocore.auth, "get_current_datetime", lambda: datetime.datetime(2026, 1, 2)
+    )
+
+    def through_botocore(body):
+        session = botocore.session.Session()
+        client = session.create_client("bedrock-runtime", "eu-west-1", endpoint_url=server.url)
+        client.meta.events.register("before-call", lambda params, **_: params.update(body=body))
+        client.converse(modelId=name)
+        client.close()
+
+    async with (
+        serve(BEDROCK.answer("ok")) as server,
+        Bedrock(name, base_url=server.url, region="eu-west-1") as model,
+    ):
+        await model.chat(request())
+        await trio.to_thread.run_sync(through_botocore, server.requests[0].body)
+    ours, theirs = server.requests
+    assert ours.path == theirs.path
+    for header in ("authorization", "x-amz-date", "x-amz-security-token"):
+        assert ours.headers[header] == theirs.headers[header]
+
+
+async def test_credentials_are_fetched_off_the_loop_and_refreshed_when_due(tmp_path, monkeypatch):
+    def issue(key, minutes):
+        ends = datetime.datetime.now(datetime.UTC) + datetime.timedelta(minutes=minutes)
+        keys = {"AccessKeyId": key, "SecretAccessKey": "s", "SessionToken": "t"}
+        issued.write_text(json.dumps({"Version": 1, "Expiration": ends.isoformat(), **keys}))
+
+    def spy(session):
+        threads.append(threading.current_thread())
+        return original(session)
+
+    issued, threads, original = tmp_path / "issued", [], botocore.session.Session.get_credentials
+    monkeypatch.setattr(botocore.session.Session, "get_credentials", spy)
+    config = f"[default]\nregion = ap-south-1\ncredential_process = cat {issued}\n"
+    (tmp_path / "config").write_text(config)
+    async with serve(BEDROCK.answer("ok")) as server, Bedrock("m", base_url=server.url) as model:
+        for key, minutes in [("SOON", 5), ("LONG", 60), ("UNNEEDED", 60)]:
+            issue(key, minutes)
+            await model.chat(request())
+    assert key_ids(server) == ["SOON", "LONG", "LONG"]
+    assert "/ap-south-1/bedrock/" in server.requests[0].headers["authorization"]
+    assert len(threads) == 1
+    assert threads[0] is not threading.current_thread()
+
+
+async def test_an_expired_token_makes_it_read_the_file_again(tmp_path):
+    def save(key):
+        text = f"[default]\naws_access_key_id = {key}\naws_secret_access_key = s\n"
+        (tmp_path / "credentials").write_text(text)
+
+    def expired(request):
+        save("NEW")
+        headers = {"x-amzn-errortype": "ExpiredTokenException:x", "retry-after-ms": "1"}
+        return reply({"message": "expired"}, 403, headers)
+
+    save("OLD")
+    async with (
+        serve(expired, BEDROCK.answer("ok")) as server,
+        Bedrock("m", base_url=server.url, region="us-east-1") as model,
+    ):
+        await model.chat(request())
+    assert key_ids(server) == ["OLD", "NEW"]
+
+
+async def test_a_session_token_is_in_no_error(dummy_keys):
+    async with (
+        serve(reply({"message": "x-amz-security-token:a-session-token"}, 403)) as server,
+        Bedrock("m", base_url=server.url, region="us-east-1") as model,
+    ):
+        with pytest.raises(AuthenticationError) as caught:
+            await model.chat(request())
+    assert "a-session-token" not in str(caught.value)
+
+
+async def test_no_credentials():
+    async with (
+        serve(BEDROCK.answer("ok")) as server,
+        Bedrock("m", base_url=server.url, region="us-east-1") as model,
+    ):
+        with pytest.raises(AuthenticationError, match="no AWS credentials"):
+            async with model.stream(request()):
+                pass
+    assert not server.accepted
+
+
+def test_only_signing_needs_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "botocore", None)
+    assert Bedrock("m", region="us-east-1", api_key="k").name == "m"
+    with pytest.raises(MissingExtraError, match="bedrock"):
+        Bedrock("m", region="us-east-1")

@@ -1,0 +1,201 @@
+"""Settings, files and schemas in each vendor's form, or a refusal before any request."""
+
+import base64
+import json
+
+import pytest
+
+from tests.support.protocols import ANTHROPIC, BEDROCK, CHAT, GEMINI, PROTOCOLS, RESPONSES
+from tests.support.requests import WEATHER, body_sent, recording, request
+from trio_agents import (
+    AssistantMessage,
+    Document,
+    Image,
+    OutputSpec,
+    SystemMessage,
+    ToolCall,
+    ToolResultMessage,
+    UnsupportedFeatureError,
+    UserMessage,
+)
+
+each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
+PNG, PDF = Image(b"a picture", "image/png"), Document(b"a report", "application/pdf", name="a.pdf")
+OLD_GEMINI = {"name": "gemini-2.5-flash"}
+TOOLS = {"tools": [WEATHER]}
+
+
+def output(**properties):
+    return OutputSpec("answer", {"type": "object", "properties": properties})
+
+
+NUMBER = output(n={"type": "integer", "minimum": 1})
+
+
+# fmt: off
+FORMS = [
+    (ANTHROPIC, {}, {**TOOLS, "tool_choice": "required"}, "tool_choice", {"type": "any"}),
+    (ANTHROPIC, {}, {**TOOLS, "tool_choice": "weather"}, "tool_choice.name", "weather"),
+    (ANTHROPIC, {}, {**TOOLS, "parallel_tool_calls": False},
+     "tool_choice.disable_parallel_tool_use", True),
+    (ANTHROPIC, {}, {"reasoning": 2000}, "thinking", {"type": "enabled", "budget_tokens": 2000}),
+    (ANTHROPIC, {}, {"reasoning": 20000}, "max_tokens", 36384),
+    (ANTHROPIC, {}, {"reasoning": "high", "max_tokens": 4000}, "thinking.budget_tokens", 2000),
+    (ANTHROPIC, {"name": "claude-opus-5"}, {"reasoning": "low"}, "output_config.effort", "low"),
+    (ANTHROPIC, {"name": "claude-3-haiku-20240307"}, {}, "max_tokens", 4096),
+    (ANTHROPIC, {"name": "claude-sonnet-4-20250514"}, {"output": NUMBER},
+     "tool_choice.type", "any"),
+    (ANTHROPIC, {}, {"output": NUMBER}, "output_config.format.schema.properties.n",
+     {"type": "integer", "description": '{"minimum":1}'}),
+    (ANTHROPIC, {}, {"stop": "END"}, "stop_sequences", ["END"]),
+    (BEDROCK, {}, {**TOOLS, "tool_choice": "required"}, "toolConfig.toolChoice", {"any": {}}),
+    (BEDROCK, {}, {**TOOLS, "tool_choice": "weather"},
+     "toolConfig.toolChoice.tool.name", "weather"),
+    (BEDROCK, {}, {"reasoning": 2000}, "additionalModelRequestFields.thinking.budget_tokens", 2000),
+    (BEDROCK, {"name": "us.amazon.nova-2-lite-v1:0"}, {"reasoning": "low"},
+     "additionalModelRequestFields.reasoningConfig.maxReasoningEffort", "low"),
+    (BEDROCK, {}, {"output": NUMBER}, "outputConfig.textFormat.type", "json_schema"),
+    (BEDROCK, {}, {"max_tokens": 9, "top_p": 0.5},
+     "inferenceConfig", {"maxTokens": 9, "topP": 0.5}),
+    (GEMINI, {}, {**TOOLS, "tool_choice": "weather"}, "toolConfig.functionCallingConfig",
+     {"mode": "ANY", "allowedFunctionNames": ["weather"]}),
+    (GEMINI, {}, {"reasoning": "low"}, "generationConfig.thinkingConfig.thinkingLevel", "LOW"),
+    (GEMINI, OLD_GEMINI, {"reasoning": "none"},
+     "generationConfig.thinkingConfig.thinkingBudget", 0),
+    (GEMINI, {}, {"output": NUMBER}, "generationConfig.responseJsonSchema", NUMBER.schema),
+    (GEMINI, {}, {"provider_tools": [{"googleSearch": {}}]}, "tools", [{"googleSearch": {}}]),
+    (RESPONSES, {}, {**TOOLS, "tool_choice": "weather"}, "tool_choice.name", "weather"),
+    (RESPONSES, {}, {"reasoning": "low"}, "reasoning", {"effort": "low", "summary": "auto"}),
+    (RESPONSES, {}, {"output": NUMBER}, "text.format.schema", NUMBER.schema),
+    (RESPONSES, {}, {}, "store", False),
+    (CHAT, {"profile": "openrouter"}, {"reasoning": 2000}, "reasoning", {"max_tokens": 2000}),
+    (CHAT, {"profile": "deepseek"}, {"reasoning": "none"}, "thinking", {"type": "disabled"}),
+    (CHAT, {"profile": "azure"}, {"max_tokens": 9}, "max_completion_tokens", 9),
+    (CHAT, {"profile": "groq"}, {"output": NUMBER}, "tool_choice", "required"),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(("protocol", "options", "settings", "path", "expected"), FORMS)
+async def test_a_setting_takes_the_vendors_form(protocol, options, settings, path, expected):
+    found = await body_sent(protocol, request(**settings), **options)
+    for key in path.split("."):
+        found = found[key]
+    assert found == expected
+
+
+def showing(file):
+    return request(UserMessage(["Look.", file]))
+
+
+# fmt: off
+REFUSALS = [
+    (ANTHROPIC, {}, request(**TOOLS, tool_choice="required", reasoning=2000), "tool_choice"),
+    (ANTHROPIC, {}, request(reasoning=10), "at least 1024"),
+    (ANTHROPIC, {}, request(reasoning=2000, max_tokens=2000), "max_tokens above"),
+    (ANTHROPIC, {}, request(reasoning="low", temperature=0), "temperature"),
+    (ANTHROPIC, {"name": "claude-opus-5"}, request(reasoning=2000), "effort"),
+    (ANTHROPIC, {"name": "claude-opus-5-5"}, request(reasoning="none"), "off"),
+    (ANTHROPIC, {"name": "claude-3-5-haiku"}, request(reasoning="low"), "no reasoning"),
+    (ANTHROPIC, {}, showing(Image(b"x", "image/tiff")), "image/tiff"),
+    (ANTHROPIC, {}, showing(Document("é".encode("cp1252"), "text/plain")), "UTF-8"),
+    (BEDROCK, {}, showing(Image(url="https://example.com/a.png")), "s3://"),
+    (BEDROCK, {}, showing(Document(b"x", "application/zip")), "application/zip"),
+    (BEDROCK, {}, request(**TOOLS, parallel_tool_calls=False), "tool_concurrency"),
+    (BEDROCK, {"name": "meta.llama3-1-8b"}, request(**TOOLS, tool_choice="weather"), "tool_choice"),
+    (BEDROCK, {"name": "meta.llama3-1-8b"}, request(reasoning="low"), "extra_body"),
+    (GEMINI, {}, request(**TOOLS, parallel_tool_calls=False), "tool_concurrency"),
+    (GEMINI, OLD_GEMINI, request(**TOOLS, provider_tools=[{"googleSearch": {}}]), "Gemini 3"),
+    (RESPONSES, {}, request(stop="END"), "stop"),
+    (RESPONSES, {}, request(reasoning=2000), "effort"),
+    (RESPONSES, {"profile": "ollama"}, request(**TOOLS, tool_choice="weather"), "tool_choice"),
+    (CHAT, {"profile": "llamacpp"}, request(**TOOLS, tool_choice="required"), "tool_choice"),
+    (CHAT, {"profile": "groq"}, showing(PDF), "documents"),
+]
+# fmt: on
+
+
+@pytest.mark.parametrize(("protocol", "options", "asked", "cause"), REFUSALS)
+async def test_what_a_model_cannot_do_is_refused_before_any_request(
+    protocol, options, asked, cause
+):
+    async with recording(protocol, sent := []) as client:
+        with pytest.raises(UnsupportedFeatureError, match=cause):
+            await protocol.open(http_client=client, **options).chat(asked)
+    assert not sent
+
+
+@pytest.mark.parametrize(
+    ("protocol", "options"), [*((it, {}) for it in PROTOCOLS), (GEMINI, OLD_GEMINI)]
+)
+async def test_files_from_the_user_and_from_tools(protocol, options):
+    calls = AssistantMessage([ToolCall("a", "f"), ToolCall("b", "f")])
+    results = [ToolResultMessage("a", "f", [PNG, PDF]), ToolResultMessage("b", "f", "none")]
+    asked = request(UserMessage([PDF, PNG]), calls, *results)
+    body = json.dumps(await body_sent(protocol, asked, **options))
+    assert [body.count(base64.b64encode(file.data).decode()) for file in (PNG, PDF)] == [2, 2]
+
+
+@each_protocol
+async def test_a_text_document_is_the_same_in_any_unicode_encoding(protocol):
+    files = [
+        Document("Größe,3".encode(encoding), kind, name="a.csv")
+        for encoding, kind in [
+            ("utf-8", "text/csv"),
+            ("utf-8-sig", "TEXT/CSV"),
+            ("utf-16", "text/csv"),
+        ]
+    ]
+    first, *others = [await body_sent(protocol, showing(file)) for file in files]
+    assert others == [first, first]
+    assert "Größe" in str(first) or base64.b64encode(files[0].data).decode() in str(first)
+
+
+async def test_bedrocks_documents_get_valid_and_distinct_names():
+    files = [Document(b"x", "application/pdf", name=n) for n in ("q1_ä  b.pdf", "q1 b.pdf", None)]
+    [message] = (await body_sent(BEDROCK, request(UserMessage(files))))["messages"]
+    *documents, text = message["content"]
+    assert [it["document"]["name"] for it in documents] == ["q1 b", "q1 b (2)", "Document"]
+    assert text["text"]
+
+
+@pytest.mark.parametrize("protocol", [ANTHROPIC, BEDROCK], ids=repr)
+async def test_citations_are_asked_for(protocol):
+    assert "citations" not in str(await body_sent(protocol, showing(PDF)))
+    assert "'citations': {'enabled': True}" in str(
+        await body_sent(protocol, showing(PDF), citations=True)
+    )
+
+
+@pytest.mark.parametrize(
+    ("protocol", "options", "mark", "count"),
+    [
+        (ANTHROPIC, {}, "cache_control", 3),
+        (BEDROCK, {}, "cachePoint", 3),
+        (BEDROCK, {"name": "us.amazon.nova-pro-v1:0"}, "cachePoint", 2),
+        (BEDROCK, {"name": "meta.llama3-1-8b"}, "cachePoint", 0),
+        (CHAT, {"profile": "openrouter"}, "cache_control", 2),
+    ],
+)
+async def test_cache_points(protocol, options, mark, count):
+    for cache in (True, None):
+        asked = request(SystemMessage("Be brief."), UserMessage("hi"), cache=cache, **TOOLS)
+        assert str(await body_sent(protocol, asked, **options)).count(mark) == count * bool(cache)
+
+
+TREE = {"type": "object", "properties": {"child": {"$ref": "#/$defs/Tree"}}}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "options", "asked"),
+    [
+        (ANTHROPIC, {}, request(output=OutputSpec("tree", {**TREE, "$defs": {"Tree": TREE}}))),
+        (ANTHROPIC, {}, request(output=output(free={"type": "object"}))),
+        (BEDROCK, {}, request(output=output(**{f"p{n}": {"type": "string"} for n in range(25)}))),
+        (GEMINI, OLD_GEMINI, request(output=NUMBER, **TOOLS)),
+    ],
+)
+async def test_a_schema_that_the_vendor_cannot_enforce_goes_in_the_prompt(protocol, options, asked):
+    body = await body_sent(protocol, asked, **options)
+    assert "JSON Schema" in str(body.get("system") or body["systemInstruction"])
+    assert not body.keys() & {"output_config", "outputConfig", "generationConfig"}

@@ -1,0 +1,195 @@
+"""Answers in the Messages format."""
+
+from typing import Any
+
+import msgspec
+
+from ..._http.failures import error_from_body
+from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd, ToolCallDelta
+from ..._vocabulary.events import PartialThinking, RawEvent
+from ..._vocabulary.json import dumps, loads
+from ..._vocabulary.messages import Citation, ProviderPart
+from ..._vocabulary.requests import FinishReason, Usage
+from .._decoder import EventStreamDecoder
+from .._encoding import Json, without_none
+
+_REASONS: dict[str, FinishReason] = {
+    "max_tokens": "length",
+    "model_context_window_exceeded": "length",
+    "refusal": "refusal",
+    "pause_turn": "paused",
+    "schema_enforcement_failed": "interrupted",
+}
+
+
+class _Delta(msgspec.Struct, gc=False):
+    type: str = ""
+    text: str = ""
+    thinking: str = ""
+
+
+class _Event(msgspec.Struct, gc=False):
+    """Enough of an event to deal with a token."""
+
+    delta: _Delta | None = None
+
+
+_decode = msgspec.json.Decoder(_Event).decode
+
+
+class _Block:
+    """A content block that is still open."""
+
+    __slots__ = ("citations", "fields", "kind", "pieces")
+
+    def __init__(self, fields: Json) -> None:
+        self.fields = fields
+        self.kind: str = fields["type"]
+        self.pieces: list[str] = []
+        self.citations: list[Json] = list(fields.get("citations") or ())
+
+
+class MessagesDecoder(EventStreamDecoder):
+    def __init__(self) -> None:
+        super().__init__()
+        self._blocks: dict[int, _Block] = {}
+        self._usage: Json = {}
+        self._call_without_arguments: int | None = None
+
+    def decode_events(self, events: list[bytes]) -> None:
+        append = self.out.append
+        for data in events:
+            try:
+                delta = _decode(data).delta
+            except (msgspec.DecodeError, UnicodeError):
+                delta = None
+            if delta is not None and delta.type == "text_delta":
+                append(delta.text)
+            elif delta is not None and delta.type == "thinking_delta":
+                append(PartialThinking(delta.thinking))
+            elif data.strip() != b"[DONE]":
+                self._event(self.parse(data, dict))
+                if self.ended:
+                    return
+
+    def whole(self, body: bytes) -> None:
+        message = self.parse(body, dict)
+        if message.get("error"):
+            raise error_from_body(message)
+        for index, block in enumerate(message["content"] or ()):
+            self._start(index, block)
+            self._stop(index)
+        self._outcome(message, message.get("usage"))
+
+    def _event(self, event: Json) -> None:
+        match event.get("type"):
+            case "content_block_delta":
+                self._delta(event)
+            case "content_block_start":
+                self._start(event["index"], event["content_block"])
+            case "content_block_stop":
+                self._stop(event["index"])
+            case "message_start":
+                self._outcome({}, event["message"].get("usage"))
+            case "message_delta":
+                self._outcome(event["delta"], event.get("usage"))
+            case "message_stop":
+                self.ended = True
+            case kind if kind == "error" or event.get("error"):
+                raise error_from_body(event)
+            case kind if kind != "ping":
+                self._raw(event)
+
+    def _raw(self, data: Any) -> None:
+        self.out.append(RawEvent("anthropic", data))
+
+    def _start(self, index: int, fields: Json) -> None:
+        # Only now is it certain that the token limit did not cut that call off.
+        if self._call_without_arguments is not None:
+            self.out.append(ToolCallDelta(self._call_without_arguments, "{}"))
+            self._call_without_arguments = None
+        block = self._blocks[index] = _Block(fields)
+        if block.kind == "text" and fields.get("text"):
+            self.out.append("".join([fields["text"]]))
+        elif block.kind == "thinking" and fields.get("thinking"):
+            self.out.append(PartialThinking("".join([fields["thinking"]])))
+        elif block.kind == "tool_use":
+            arguments = dumps(fields["input"]).decode() if fields.get("input") else ""
+            block.pieces.append(arguments)
+            extra = without_none({key: fields.get(key) for key in ("caller", "toolset_name")})
+            if extra.get("caller") == {"type": "direct"}:
+                del extra["caller"]
+            id = fields.get("id") or ""
+            self.out.append(ToolCallDelta(index, arguments, id, fields["name"], extra or None))
+
+    def _delta(self, event: Json) -> None:
+        index, delta = event["index"], event["delta"]
+        match delta["type"]:
+            case "text_delta":
+                self.out.append("".join([delta["text"]]))
+            case "thinking_delta":
+                self.out.append(PartialThinking("".join([delta["thinking"]])))
+            case "input_json_delta":
+                block = self._blocks[index]
+                block.pieces.append(piece := delta["partial_json"])
+                if piece and block.kind == "tool_use":
+                    self.out.append(ToolCallDelta(index, piece))
+            case "signature_delta":
+                self._blocks[index].pieces.append(delta["signature"])
+            case "citations_delta":
+                self._blocks[index].citations.append(delta["citation"])
+            case "compaction_delta":
+                self._blocks[index].fields.update(without_none({**delta, "type": None}))
+            case _:
+                self._raw(event)
+
+    def _stop(self, index: int) -> None:
+        if (block := self._blocks.pop(index, None)) is None:
+            return
+        fields, joined = block.fields, "".join(block.pieces)
+        if block.kind == "text":
+            # Those of documents are by position, which a memory window would falsify.
+            wanted_back = [cited for cited in block.citations if "encrypted_index" in cited]
+            extra = {"citations": wanted_back} if wanted_back else None
+            self.out.append(TextEnd(tuple(map(_citation, block.citations)), extra))
+        elif block.kind == "thinking":
+            self.out.append(ThinkingEnd(joined or fields.get("signature") or None))
+        elif block.kind == "redacted_thinking":
+            self.out.append(ThinkingEnd(extra={"data": fields["data"]}))
+        elif block.kind == "tool_use":
+            self._call_without_arguments = None if joined else index
+        else:
+            try:
+                whole = {**fields, "input": loads(joined)} if joined else fields
+            except ValueError:  # The token limit cut it off.
+                self._raw({**fields, "input": joined})
+            else:
+                self.out.append(ProviderPart(whole))
+                self._raw(whole)
+
+    def _outcome(self, fields: Json, usage: Json | None) -> None:
+        if usage:
+            self._usage.update(without_none(usage))
+            self.out.append(_usage(self._usage))
+        if fields.get("container"):
+            self._raw({"container": fields["container"]})
+        if reason := fields.get("stop_reason"):
+            why = (fields.get("stop_details") or {}).get("explanation") or ""
+            self.finish = Finish(_REASONS.get(reason), reason, why if reason == "refusal" else "")
+
+
+def _citation(cited: Json) -> Citation:
+    title = cited.get("title") or cited.get("document_title")
+    return Citation(cited.get("url") or cited.get("source"), title, cited.get("cited_text"))
+
+
+def _usage(usage: Json) -> Usage:
+    read = int(usage.get("cache_read_input_tokens", 0))
+    written = int(usage.get("cache_creation_input_tokens", 0))
+    return Usage(
+        int(usage.get("input_tokens", 0)) + read + written,
+        int(usage.get("output_tokens", 0)),
+        read,
+        written,
+        int(usage.get("output_tokens_details", {}).get("thinking_tokens") or 0),
+    )

@@ -1,0 +1,162 @@
+"""Requests in the Messages format."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from ..._vocabulary.errors import UnsupportedFeatureError
+from ..._vocabulary.messages import (
+    INTERRUPTED_MARK,
+    AssistantMessage,
+    Image,
+    InputPart,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
+from ..._vocabulary.requests import ChatRequest
+from .._claude import Claude, native_schema
+from .._encoding import Json, base64_of, media_type_of, system_and_turns, text_of, without_none
+from .._history import Rules, not_blank, open_turn, portable
+
+_RULES = Rules(re.compile(r"[a-zA-Z0-9_-]{1,64}"), reply_to_results=False)
+_IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
+_CACHED = {"cache_control": {"type": "ephemeral"}}
+_THINKING = ("thinking", "redacted_thinking")
+_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
+_PLAIN = (*_THINKING, "text", "tool_use")
+
+
+def encode(request: ChatRequest, provider: str, claude: Claude, *, citations: bool) -> Json:
+    request, schema = native_schema(request)
+    settings = request.settings
+    messages = portable(request.messages, provider, _RULES)
+    # Citations and a schema exclude each other.
+    system, turns = system_and_turns(messages, partial(_blocks, cited=citations and not schema))
+    _drop_unanswered_server_calls(turns, open_turns=len(open_turn(messages)))
+    last = turns[-1]["content"]
+    if turns[-1]["role"] == "assistant" and last[-1]["type"] == "text":
+        last[-1]["text"] = last[-1]["text"].rstrip()  # A prefill may not end in white space.
+    tools = [
+        {"name": tool.name, "description": tool.description, "input_schema": tool.parameters}
+        for tool in request.tools
+    ]
+    instructions: list[Json] = [{"type": "text", "text": system}] if system else []
+    if settings.cache:
+        for blocks in filter(None, (tools, instructions, last)):
+            blocks[-1] = {**blocks[-1], **_CACHED}
+    fields = claude.thinking(settings, messages)
+    if schema:
+        fields.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
+    if offered := [*tools, *(settings.provider_tools or ())]:
+        choice = _choice(claude.tool_choice(request, fields), settings.parallel_tool_calls)
+        fields.update(tools=offered, tool_choice=choice)
+    return without_none(
+        {
+            "model": claude.name,
+            "max_tokens": claude.max_tokens(settings, fields),
+            "system": instructions or None,
+            "messages": turns,
+            "temperature": settings.temperature,
+            "top_p": settings.top_p,
+            "stop_sequences": settings.stop or None,
+            **fields,
+        }
+    )
+
+
+def _choice(choice: str | None, parallel: bool | None) -> Json | None:
+    if choice is None and parallel is not False:
+        return None
+    kind = {None: "auto", "auto": "auto", "none": "none", "required": "any"}.get(choice)
+    encoded: Json = {"type": kind} if kind else {"type": "tool", "name": choice}
+    if parallel is False and kind != "none":
+        encoded["disable_parallel_tool_use"] = True
+    return encoded
+
+
+def _blocks(message: UserMessage | AssistantMessage | ToolResultMessage, cited: bool) -> list[Json]:
+    if isinstance(message, AssistantMessage):
+        return _assistant(message)
+    if isinstance(message, UserMessage):
+        return _inputs(message.parts, cited)
+    result: Json = {"type": "tool_result", "tool_use_id": message.call_id}
+    parts = not_blank(message.parts)
+    if len(parts) == 1 and isinstance(parts[0], str):
+        result["content"] = parts[0]
+    elif parts:
+        result["content"] = _inputs(parts, cited)
+    if message.status != "ok":
+        result["is_error"] = True
+        result.setdefault("content", message.status)  # An error may not be empty.
+    return [result]
+
+
+def _inputs(parts: Iterable[InputPart], cited: bool) -> list[Json]:
+    return [
+        {"type": "text", "text": part} if isinstance(part, str) else _file(part, cited)
+        for part in parts
+    ]
+
+
+def _file(file: Any, cited: bool) -> Json:
+    kind, is_image = media_type_of(file), isinstance(file, Image)
+    if file.url:
+        source = {"type": "url", "url": file.url}
+    elif kind in (_IMAGE_TYPES if is_image else ("application/pdf",)):
+        source = {"type": "base64", "media_type": kind, "data": base64_of(file)}
+    elif not is_image and (text := text_of(file)) is not None:
+        source = {"type": "text", "media_type": "text/plain", "data": text}
+    else:
+        raise UnsupportedFeatureError(
+            f"Anthropic takes JPEG, PNG, GIF and WebP images, PDF and text, but not {kind}"
+        )
+    if is_image:
+        return {"type": "image", "source": source}
+    citations = {"enabled": True} if cited else None
+    return without_none(
+        {"type": "document", "source": source, "title": file.name, "citations": citations}
+    )
+
+
+def _assistant(message: AssistantMessage) -> list[Json]:
+    blocks: list[Json] = []
+    for part in message.parts:
+        if type(part) is Text:
+            if part.text.strip():
+                blocks.append({"type": "text", "text": part.text, **(part.extra or {})})
+        elif type(part) is ToolCall:
+            call = {"type": "tool_use", "id": part.id, "name": part.name}
+            blocks.append({**call, "input": part.arguments or {}, **(part.extra or {})})
+        elif type(part) is Thinking:
+            if part.extra:
+                blocks.append({"type": "redacted_thinking", **part.extra})
+            elif signature := part.signature:
+                blocks.append({"type": "thinking", "thinking": part.text, "signature": signature})
+        else:
+            blocks.append(dict(part.data))  # type: ignore[union-attr]
+    while blocks[-1].get("type") in _THINKING:  # A message may not end in thinking.
+        blocks.pop()
+    return blocks
+
+
+def _drop_unanswered_server_calls(turns: Sequence[Json], open_turns: int) -> None:
+    """A provider-side call that was cut off is refused once the user has spoken again."""
+    answered: set[str] = set()
+    for age, turn in enumerate(reversed(turns)):
+        blocks = turn["content"]
+        if turn["role"] != "assistant" or (len(blocks) == 1 and "text" in blocks[0]):
+            continue
+        answered.update([block["tool_use_id"] for block in blocks if "tool_use_id" in block])
+        calls = {block["id"] for block in blocks if block.get("type") in _SERVER_CALLS}
+        if age >= open_turns and not calls <= answered:
+            turn["content"] = [
+                {key: value for key, value in block.items() if key != "citations"}
+                for block in blocks
+                if block.get("type") in _PLAIN
+            ]
+            if not turn["content"] or turn["content"][-1]["type"] in _THINKING:
+                turn["content"].append({"type": "text", "text": INTERRUPTED_MARK.strip()})

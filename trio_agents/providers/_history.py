@@ -1,0 +1,203 @@
+"""Makes any history valid for the provider that is about to read it.
+
+The same history always gives the same result, so prompt caches keep working. Messages that need
+no repair are passed on as they are.
+"""
+
+import re
+from collections import defaultdict, deque
+from collections.abc import Iterable, Sequence
+from hashlib import sha256
+from typing import NamedTuple
+
+from attrs import evolve
+
+from .._vocabulary.json import dumps
+from .._vocabulary.messages import (
+    INTERRUPTED_MARK,
+    AssistantMessage,
+    AssistantPart,
+    InputPart,
+    Message,
+    ProviderPart,
+    SystemMessage,
+    Text,
+    ToolCall,
+    ToolResultMessage,
+    UserMessage,
+)
+
+EMPTY = "(empty)"
+NO_RESULT = "No result of this call was recorded."
+
+_NOTHING_SAID = UserMessage(EMPTY)
+_OPENING = UserMessage("(The conversation begins.)")
+_STOPPED = AssistantMessage(INTERRUPTED_MARK.strip())
+_TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+
+
+class Rules(NamedTuple):
+    """What a receiver insists on. `call_id` must at least admit nine hexadecimal digits.
+
+    With `strict_roles`, one system message comes first, the user opens, neither side speaks twice
+    running, and no text is blank. With `reply_to_results`, the user never follows tool results.
+    """
+
+    call_id: re.Pattern[str]
+    unique_ids: bool = True
+    strict_roles: bool = True
+    reply_to_results: bool = True
+
+
+def portable(messages: Iterable[Message], provider: str, rules: Rules) -> list[Message]:
+    """The history with nothing of another provider's, and one result right after each call."""
+    repaired: list[Message] = []
+    used_ids: set[str] = set()
+    calls: list[tuple[str, ToolCall]] = []  # Each as it is sent, after the id that it had.
+    results: list[ToolResultMessage] = []
+    for message in messages:
+        if type(message) is ToolResultMessage:
+            results.append(message)
+            continue
+        if calls or results:
+            repaired += _paired(calls, results)
+            calls, results = [], []
+        if type(message) is AssistantMessage:
+            own = message.provider == provider
+            parts = _sendable(message, own)
+            for at, part in enumerate(parts):
+                if type(part) is ToolCall:
+                    parts[at] = call = _valid_call(part, own, rules, used_ids)
+                    calls.append((part.id, call))
+            if not parts:
+                continue
+            if tuple(parts) != message.parts:
+                message = evolve(message, parts=parts)
+        repaired.append(message)
+    repaired += _paired(calls, results)
+    return _in_turns(repaired, rules) if rules.strict_roles else repaired
+
+
+def _sendable(message: AssistantMessage, own: bool) -> list[AssistantPart]:
+    """The parts that this receiver may see, or none if they would say nothing."""
+    parts: list[AssistantPart] = []
+    last_text, speaks = -1, False
+    for part in message.parts:
+        if type(part) is Text:
+            if part.extra and not own:
+                part = Text(part.text)
+            blank = not part.text or part.text.isspace()
+            if parts and type(before := parts[-1]) is Text and not part.extra:
+                if blank or not before.extra:
+                    parts[-1] = evolve(before, text=before.text + part.text)
+                    continue
+            elif blank and not part.extra:
+                continue
+            if not blank:
+                last_text, speaks = len(parts), True
+        elif type(part) is ToolCall:
+            speaks = True
+        elif not own:
+            continue
+        elif type(part) is ProviderPart:
+            speaks = True
+        parts.append(part)
+    if message.interrupted and last_text >= 0 and type(cut := parts[last_text]) is Text:
+        parts[last_text] = Text(cut.text + INTERRUPTED_MARK)
+    return parts if speaks else []
+
+
+def _valid_call(call: ToolCall, own: bool, rules: Rules, used_ids: set[str]) -> ToolCall:
+    id, name = call.id, call.name
+    if not (id and (own or rules.call_id.fullmatch(id))) or (rules.unique_ids and id in used_ids):
+        id = sha256(f"{len(used_ids)} {id!a}".encode()).hexdigest()[:9]
+    used_ids.add(id)
+    if not _TOOL_NAME.fullmatch(name):  # Models invent names.
+        name = re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64] or "unnamed"
+    if id is call.id and name is call.name and (own or not call.extra):
+        return call
+    return evolve(call, id=id, name=name, extra=call.extra if own else None)
+
+
+def _paired(
+    calls: Sequence[tuple[str, ToolCall]], results: Sequence[ToolResultMessage]
+) -> Sequence[Message]:
+    """One result for each call, in their order. A result that has no call becomes the user's."""
+    if len(calls) == len(results):
+        for (id, call), result in zip(calls, results, strict=True):
+            if not (id == call.id == result.call_id and call.name == result.name):
+                break
+        else:
+            return results
+    by_id: defaultdict[str, deque[ToolResultMessage]] = defaultdict(deque)
+    for result in results:
+        by_id[result.call_id].append(result)
+    paired: list[Message] = [
+        evolve(by_id[id].popleft(), call_id=call.id, name=call.name)
+        if by_id[id]
+        else ToolResultMessage(call.id, call.name, NO_RESULT, "interrupted")
+        for id, call in calls
+    ]
+    for strays in by_id.values():
+        paired += [UserMessage([f"The result of {it.name}:", *it.parts]) for it in strays]
+    return paired
+
+
+def _in_turns(messages: Iterable[Message], rules: Rules) -> list[Message]:
+    system: list[str] = []
+    runs: list[list[Message]] = []
+    before: type | None = None
+    for message in messages:
+        if type(message) is SystemMessage:
+            system += [message.text] if message.text.strip() else []
+            continue
+        kind = type(message)
+        if kind is before:
+            runs[-1].append(message)
+            continue
+        if before is None and kind is AssistantMessage:
+            runs.append([_OPENING])
+        elif before is ToolResultMessage and kind is UserMessage and rules.reply_to_results:
+            runs.append([_STOPPED])
+        runs.append([message])
+        before = kind
+    turns: list[Message] = [SystemMessage("\n\n".join(system))] if system else []
+    for run in runs or [[_OPENING]]:
+        first = run[0]
+        if type(first) is UserMessage:
+            parts = not_blank([part for it in run for part in it.parts])  # type: ignore[union-attr, misc]
+            same = len(run) == 1 and len(parts) == len(first.parts)
+            turns.append(_NOTHING_SAID if not parts else first if same else UserMessage(parts))
+        elif type(first) is AssistantMessage and len(run) > 1:
+            turns.append(AssistantMessage([part for it in run for part in it.parts]))  # type: ignore[union-attr, misc]
+        else:
+            turns += run
+    return turns
+
+
+def not_blank(parts: Iterable[InputPart]) -> list[InputPart]:
+    return [part for part in parts if not isinstance(part, str) or (part and not part.isspace())]
+
+
+def calls_as_text(messages: Iterable[Message]) -> list[Message]:
+    """The history for a receiver that is to see no tools. `portable` then retells the results."""
+
+    def retold(part: AssistantPart) -> AssistantPart:
+        if type(part) is not ToolCall:
+            return part
+        return Text(f"\n(I called {part.name} with {dumps(part.arguments or {}).decode()}.)")
+
+    return [
+        evolve(message, parts=map(retold, message.parts), provider="")
+        if type(message) is AssistantMessage
+        else message
+        for message in messages
+    ]
+
+
+def open_turn(messages: Sequence[Message]) -> Sequence[Message]:
+    """The messages since the user last spoke."""
+    at = len(messages)
+    while at and type(messages[at - 1]) is not UserMessage:
+        at -= 1
+    return messages[at:]

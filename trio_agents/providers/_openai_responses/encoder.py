@@ -1,0 +1,146 @@
+"""Requests in the Responses format."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from ..._vocabulary.errors import UnsupportedFeatureError
+from ..._vocabulary.json import dumps
+from ..._vocabulary.messages import (
+    AssistantMessage,
+    Image,
+    InputPart,
+    SystemMessage,
+    Text,
+    Thinking,
+    ToolCall,
+    ToolResultMessage,
+)
+from ..._vocabulary.requests import ChatRequest
+from .._encoding import NOT_FORCED, Json, url_of, without_none
+from .._history import portable
+from .._profiles import Profile, as_text, history_rules, offered_choice
+
+# These have no reasoning, and refuse a request for its encrypted form.
+_NO_REASONING = re.compile(r"(ft:)?(chat)?gpt-[34]")
+_SMALLEST_LIMIT = 16
+
+
+def encode(request: ChatRequest, name: str, provider: str, profile: Profile) -> Json:
+    settings = request.settings
+    if settings.stop:
+        raise UnsupportedFeatureError("Responses has no stop sequences; OpenAIChat has")
+    if isinstance(settings.reasoning, int):
+        raise UnsupportedFeatureError("Responses takes reasoning as an effort, not a budget")
+    if profile.name == "openai" and (settings.max_tokens or _SMALLEST_LIMIT) < _SMALLEST_LIMIT:
+        raise UnsupportedFeatureError(f"Responses takes no max_tokens under {_SMALLEST_LIMIT}")
+    rules = history_rules(profile.call_id, profile.strict_roles, unique_ids=True)
+    items: list[Json] = []
+    for message in portable(request.messages, provider, rules):
+        if isinstance(message, AssistantMessage):
+            items += _assistant(message)
+        elif isinstance(message, ToolResultMessage):
+            output = _content(message.parts, profile)
+            items.append(
+                {"type": "function_call_output", "call_id": message.call_id, "output": output}
+            )
+        elif isinstance(message, SystemMessage):
+            items.append({"role": "system", "content": message.text})
+        else:
+            items.append({"role": "user", "content": _content(message.parts, profile)})
+    body: Json = {
+        "model": name,
+        "input": items,
+        "store": False,
+        "include": None if _NO_REASONING.match(name) else ["reasoning.encrypted_content"],
+        "temperature": settings.temperature,
+        "top_p": settings.top_p,
+        "max_output_tokens": settings.max_tokens,
+        **_tools(request, profile),
+    }
+    if effort := settings.reasoning:
+        summary = None if effort == "none" else "auto"
+        body["reasoning"] = without_none({"effort": effort, "summary": summary})
+    if output_spec := request.output:
+        schema = {"name": output_spec.name, "schema": output_spec.schema}
+        body["text"] = {"format": {"type": "json_schema", **schema, "strict": output_spec.strict}}
+    return without_none(body)
+
+
+def _tools(request: ChatRequest, profile: Profile) -> Json:
+    choice: Any
+    offered, choice = offered_choice(request, profile)
+    tools: list[Any] = [
+        {
+            "type": "function",
+            "name": tool.name,
+            "description": tool.description,
+            "parameters": tool.parameters,
+            "strict": False,  # The default would make every optional argument required.
+        }
+        for tool in request.tools
+    ]
+    tools += request.settings.provider_tools or ()
+    if not (tools and offered):
+        return {}
+    if choice not in (*NOT_FORCED, "required"):
+        choice = {"type": "function", "name": choice}
+    parallel = request.settings.parallel_tool_calls
+    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": parallel}
+
+
+def _content(parts: Sequence[InputPart], profile: Profile) -> str | list[Json]:
+    if len(parts) == 1 and isinstance(parts[0], str):
+        return parts[0]
+    return [_part(part, profile) for part in parts] or ""
+
+
+def _part(part: InputPart, profile: Profile) -> Json:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    if (text := as_text(part, profile)) is not None:
+        return {"type": "input_text", "text": text}
+    if isinstance(part, Image):
+        return {"type": "input_image", "image_url": url_of(part), "detail": "auto"}
+    if part.url:
+        return {"type": "input_file", "file_url": part.url}
+    name = part.name or "document.pdf"
+    return {"type": "input_file", "filename": name, "file_data": url_of(part)}
+
+
+def _assistant(message: AssistantMessage) -> list[Json]:
+    items: list[Json] = []
+    # An item's id is refused unless the reasoning that led to it comes too.
+    reasoned = False
+    for part in message.parts:
+        if type(part) is Text:
+            if part.text:
+                items.append(_message(part, reasoned))
+        elif type(part) is ToolCall:
+            arguments = dumps(part.arguments or {}).decode()
+            call = {"type": "function_call", "call_id": part.id, "name": part.name}
+            items.append({**call, "arguments": arguments, **(part.extra or {})})
+            if not reasoned:
+                items[-1].pop("id", None)
+        elif type(part) is Thinking:
+            # With nothing stored, an id and a summary are not enough.
+            if part.extra and (part.signature or part.extra.get("content")):
+                reasoned = True
+                secret = {"encrypted_content": part.signature} if part.signature else {}
+                items.append({"type": "reasoning", **part.extra, **secret})
+        else:
+            items.append(dict(part.data))  # type: ignore[union-attr]
+    # Some servers finish the reasoning last, but it must come before what it led to.
+    while items[-1].get("type") == "reasoning":
+        items.insert(0, items.pop())
+    return items
+
+
+def _message(part: Text, reasoned: bool) -> Json:
+    extra = part.extra or {}
+    phase = {"phase": extra["phase"]} if "phase" in extra else {}
+    if not (reasoned and "id" in extra):
+        return {"role": "assistant", "content": part.text, **phase}
+    content = [{"type": "output_text", "text": part.text, "annotations": []}]
+    item = {"type": "message", "role": "assistant", "status": "completed"}
+    return {**item, "id": extra["id"], "content": content, **phase}
