@@ -1,0 +1,8 @@
+"""Models that wrap models. Each is a model itself, so they nest."""
+
+from ._fallback import Fallback
+from ._hedge import Hedge
+from ._limiter import Limiter
+from ._router import Decider, Router
+
+__all__ = ["Decider", "Fallback", "Hedge", "Limiter", "Router"]
