@@ -126,10 +126,10 @@ TARGETS = {"http": http, "text": text} | {name: decoder_of(it) for name, it in M
 SEEDS = {
     "http": [
         b"HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n1\r\na\r\n0\r\nx: y\r\n\r\n",
-        b"HTTP/1.1 429 X\r\nretry-after: Sat, 02 Jan 2027 03:04:05 GMT\r\ncontent-length: 1\r\n\r\na",
+        b"HTTP/1.1 429 X\r\nretry-after: Sat, 02 Jan 2027 03:04:05 GMT\r\n\r\na",
     ],
     "text": [
-        b'```json\n{"value": [{"kind": "a", "when": "P1D", "more": {"\\ud83d": [1e3, true]}}]}\n```',
+        b'```json\n{"value": [{"kind": "a", "when": 1, "more": {"\\ud83d": [1e3, true]}}]}\n```',
         b"Do {it}.\n\nArgs:\n    a (int): b\n\n:param c: d\nReturns\n---\ne",
         ta.messages_to_json(
             [ta.UserMessage(ta.Image(b"x", "a/b")), ta.AssistantMessage([ta.ToolCall("1", "f")])]
