@@ -69,6 +69,32 @@ async def test_a_call_happens_wholly_or_is_undone(mode, fault):
     assert await run_in_trio(cancellation_sweep, scenario) > 10
 
 
+@pytest.mark.parametrize("keep", [False, True])
+@in_asyncio
+async def test_stopping_or_finishing_at_any_point(keep):
+    async def read(outcome):
+        seats = Seats()
+        agent = AsyncioAgent(ScriptedModel(["a", BOOK], ["b", "c"]), tools=[seats.book])
+        pieces = agent.stream_text("go")
+        outcome += seats, pieces
+        async with pieces:
+            await anext(pieces)
+            await pieces.finish() if keep else pieces.cancel()
+            assert [piece async for piece in pieces] == []
+        outcome.append("left the block")
+
+    async def scenario(point):
+        outcome = []
+        with point:
+            await on_asyncio(read)(outcome)
+        if outcome:
+            seats, pieces, *left = outcome
+            assert pieces.committed == bool(keep and left)
+            assert seats.undone == ([] if pieces.committed else seats.booked)
+
+    assert await run_in_trio(cancellation_sweep, scenario) > 5
+
+
 @pytest.mark.parametrize("mode", MODES)
 @in_asyncio
 async def test_cancelling_again_and_again_cuts_neither_grace_nor_undo(mode):

@@ -17,7 +17,7 @@ from tests.support.trips import MODES, Ledger
 from trio_agents import Agent, CompensationError, Content, ModelError, ModelSettings, tool
 from trio_agents.asyncio import AsyncioAgent
 from trio_agents.otel import OpenTelemetry
-from trio_agents.providers import OpenAIChat
+from trio_agents.providers import OpenAIChat, OpenAIModeration
 from trio_agents.rag import Retrieval
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 
@@ -224,3 +224,11 @@ async def test_content_only_on_request(content):
         sent = json.loads(backend.named("chat")[1].attributes["gen_ai.input.messages"])
         assert [message["role"] for message in sent] == ["system", "user", "assistant", "tool"]
         assert sent[3]["parts"][0]["response"] == "booked secret item"
+
+
+async def test_a_model_that_does_not_chat():
+    backend, verdict = Backend(), reply({"results": [{"flagged": False, "categories": {}}]})
+    async with serve(verdict) as server, OpenAIModeration("m", base_url=server.url) as moderation:
+        agent = Agent(ScriptedModel("hi"), moderation=moderation, listeners=backend.listeners())
+        await agent.run("go")
+    assert backend.paths()[1:] == ["invoke_agent > chat scripted", "invoke_agent > moderation m"]

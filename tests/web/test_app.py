@@ -18,7 +18,8 @@ from tests.web.support import (
     served,
     until,
 )
-from trio_agents import Agent, Image, Limits, ModelError, tool
+from trio_agents import Agent, Citation, Image, Limits, ModelError, tool
+from trio_agents.deltas import TextEnd
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 from trio_agents.web import AgentApp, ask_browser
 
@@ -88,6 +89,19 @@ async def test_json():
         answer = (await client.post("/run", json={"prompt": "go"})).json()
     assert (answer["output"], answer["finish_reason"]) == ({"nights": 2}, "stop")
     assert answer["tools"] == [{"name": "book", "arguments": {"item": "a"}, "status": "ok"}]
+
+
+async def test_citations_and_a_typed_answer_on_a_stream():
+    @attrs.frozen
+    class Times:
+        a: int
+
+    cited = TextEnd((Citation("https://rail.example", "Times", "hourly"),))
+    async with served(Agent(ScriptedModel(['{"a": 1}', cited])), output=Times) as client:
+        events = events_in((await client.ask("/ag-ui")).text)
+    source = {"title": "Times", "url": "https://rail.example", "excerpt": "hourly"}
+    assert asides(events, "sources") == [{"sources": [source]}]
+    assert events[-1]["result"] == {"a": 1}
 
 
 @pytest.mark.parametrize("path", PATHS)

@@ -6,7 +6,7 @@ from functools import partial
 from importlib.resources import files
 from typing import Any, TypeVar
 
-import anyio
+import trio
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
@@ -212,10 +212,10 @@ class _Exchange:
     async def send(self, message: Message) -> None:
         if self._body_is_read or not in_trio():
             return await self._send(message)
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._discard)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._discard)
             await self._send(message)
-            tasks.cancel_scope.cancel()
+            nursery.cancel_scope.cancel()
 
     async def _discard(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
