@@ -1,18 +1,29 @@
 """A database, and a world outside it that outlives any process."""
 
 import json
+import logging
 import os
 import signal
 import subprocess
 import sys
 import time
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
 
 import trio
 
-from trio_agents import Agent, ModelError, ToolContext, UserMessage, stores, tool
+from trio_agents import (
+    Agent,
+    CompensationError,
+    ModelError,
+    StoreError,
+    ToolContext,
+    UserMessage,
+    stores,
+    tool,
+)
 from trio_agents.testing import ScriptedModel, tool_call
 
 ROOT = Path(__file__).parents[2]
@@ -125,6 +136,30 @@ class World:
         last = ModelError("down") if fails else "Done."
         model = by_round(asked(1, first), asked(2, booking("c")), asked(3, last))
         return Agent(model, tools=tools, store=store, **options)
+
+
+@asynccontextmanager
+async def die_during(agent, *, calls=1, run=None, **options):
+    """Runs the block once the agent's model has been asked a second time, and then kills it.
+
+    Its store closes, which to every other store is what the death of its process looks like.
+    """
+
+    async def call():
+        with suppress(CompensationError, StoreError):
+            await (run or agent.run)("go", **options)
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(calls):
+            nursery.start_soon(call)
+        with trio.fail_after(60):
+            while len(agent.model.requests) < 2 * calls:  # noqa: ASYNC110
+                await trio.sleep(0.001)
+        yield
+        await agent.store.aclose()
+        logging.disable()
+        nursery.cancel_scope.cancel()
+    logging.disable(logging.NOTSET)
 
 
 def _live_until(place, ledger, point, world={}, trip={}, call={}, stream=False, recover=False):  # noqa: B006

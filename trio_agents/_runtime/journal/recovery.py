@@ -2,13 +2,13 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import trio
-from attrs import frozen
+from attrs import field, frozen
 
 from ..._tools.toolbox import ToolSupply
 from ..._vocabulary import errors
@@ -45,9 +45,9 @@ class RecoveryReport:
         waiting: Parked and resumable calls, which are left alone until they expire.
     """
 
-    undone: Sequence[CallRecord] = ()
-    unsettled: Sequence[CallRecord] = ()
-    waiting: Sequence[CallRecord] = ()
+    undone: list[CallRecord] = field(factory=list)
+    unsettled: list[CallRecord] = field(factory=list)
+    waiting: list[CallRecord] = field(factory=list)
 
 
 class Recoverer:
@@ -138,7 +138,7 @@ class Recoverer:
         for start in range(0, len(rows), _PAGE):
             some = rows[start : start + _PAGE]
             journals = await database.journals([row.id for row in some])
-            await _for_each(zip(some, journals, strict=True), settle)
+            await _for_each(zip(some, journals, strict=True), settle, len(some))
         waiting = [record for record in records if record.expires is not None]
         report = RecoveryReport(
             [record for record in records if record.state == "undone"],
@@ -297,7 +297,9 @@ async def read_records(database: Database, calls: list[tuple[CallRow, bool]]) ->
     ]
 
 
-async def _for_each(items: Iterator[tuple[Any, ...]], act: Callable[..., Awaitable[None]]) -> None:
+async def _for_each(
+    items: Iterator[tuple[Any, ...]], act: Callable[..., Awaitable[None]], count: int
+) -> None:
     """Several at once, so that they share flushes. One error comes out as itself."""
 
     async def work() -> None:
@@ -308,7 +310,7 @@ async def _for_each(items: Iterator[tuple[Any, ...]], act: Callable[..., Awaitab
     failure = None
     try:
         async with trio.open_nursery() as nursery:
-            for _ in range(CONCURRENT_RECOVERIES):
+            for _ in range(min(count, CONCURRENT_RECOVERIES)):
                 nursery.start_soon(work)
     except BaseExceptionGroup as group:
         failure = one_error(list(leaves(group)), (), committed=False)

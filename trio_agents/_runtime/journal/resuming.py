@@ -94,10 +94,10 @@ async def _go_on(agent: Recoverer, call: Call[Any], question: Question, row: Cal
     if state == "dead":
         record = await agent.undo(row, dependencies, None)
         if record is not None and record.state != "undone":
-            raise _still_unsettled(record)
+            raise still_unsettled(record)
         return False
     if state == "unsettled":
-        raise _still_unsettled(await read_record(database, row, False))
+        raise still_unsettled(await read_record(database, row, False))
     if state == "undone":
         if question.resumes:
             raise errors.CallStoppedError(f"call {row.id!r} expired or failed, and was undone")
@@ -123,7 +123,7 @@ async def _check_resumable(database: Database, question: Question, row: CallRow)
         raise errors.UsageError(f"call {row.id!r} began with {given} messages as history=")
 
 
-def _still_unsettled(record: CallRecord) -> errors.CompensationError:
+def still_unsettled(record: CallRecord) -> errors.CompensationError:
     """A new attempt could do again what the last one has left standing."""
     error = errors.CompensationError(
         [

@@ -229,7 +229,8 @@ class Journal:
             return None
         marked, self._undoing = self.row.state == "undoing", not self.root.open
         try:
-            if self._news or self._failed or marked != self._undoing:
+            # Once it is marked, the write after each compensator proves the claim for the next.
+            if self._news or self._failed or not marked:
                 await self._flush()
         except Exception as error:
             # A call that could be resumed must be marked first, or it might commit half undone.

@@ -1,0 +1,184 @@
+"""Real workers, in processes of their own, against Temporal's dev server and PostgreSQL."""
+
+import asyncio
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import trio
+
+from tests.durable.world import ROOT, Place, World
+from tests.support.postgres import free_port, shared_server
+from trio_agents import Agent, DefinitionError
+from trio_agents.testing import ScriptedModel
+
+pytest.importorskip("temporalio")
+
+from temporalio.client import Client, WorkflowFailureError
+from temporalio.exceptions import CancelledError
+
+from trio_agents.temporal import AgentTask, AgentWorkflow, serve
+
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+class Fleet:
+    def __init__(self, address, place):
+        self.address, self.place, self.workers = address, place, []
+        self.world = World(place.folder / "ledger")
+
+    def add_worker(self):
+        arguments = [self.address, self.place.folder, self.place.address]
+        command = [sys.executable, "-m", "tests.durable.temporal_worker", *arguments]
+        self.workers.append(subprocess.Popen(command, cwd=ROOT))
+
+    def booked(self, name):
+        return [item for item, _ in self.world.lines("book") if item.startswith(name)]
+
+    def standing(self, name):
+        return [item for item in self.world.standing if item.startswith(name)]
+
+    async def start(self, name):
+        """Its model books `name`-a, then does what the name says, then books `name`-b."""
+        client = await Client.connect(self.address)
+        task = AgentTask("trips", name, conversation=name, heartbeat_seconds=3)
+        handle = await client.start_workflow(AgentWorkflow.run, task, id=name, task_queue="agents")
+        await asyncio.to_thread(wait_until, lambda: (name,) in self.world.lines("second round"))
+        return handle
+
+    def lose_worker(self):
+        self.workers[-1].kill()
+        self.workers[-1].wait()
+
+
+@pytest.fixture(scope="module")
+def fleet(tmp_path_factory):
+    if shutil.which("temporal") is None:
+        pytest.skip("the temporal command is not on PATH")
+    place, port = (
+        Place(tmp_path_factory.mktemp("fleet"), shared_server().new_database()),
+        free_port(),
+    )
+    command = f"temporal server start-dev --ip 127.0.0.1 --port {port} --headless --log-level never"
+    server = subprocess.Popen(command.split(), stdout=subprocess.DEVNULL)
+    fleet = Fleet(f"127.0.0.1:{port}", place)
+    try:
+        wait_until(lambda: listens(port))
+        fleet.add_worker()
+        yield fleet
+    finally:
+        for process in (*fleet.workers, server):
+            process.kill()
+            process.wait()
+
+
+def on_asyncio(test):
+    def run(fleet):
+        asyncio.run(asyncio.wait_for(test(fleet), 120))
+
+    return run
+
+
+async def was_cancelled(handle):
+    with pytest.raises(WorkflowFailureError) as caught:
+        await handle.result()
+    return isinstance(caught.value.cause, CancelledError)
+
+
+async def awaiting(handle):
+    for _ in range(1000):
+        if request := await handle.query(AgentWorkflow.awaiting):
+            return request
+        await asyncio.sleep(0.05)
+
+
+@on_asyncio
+async def test_a_call_commits(fleet):
+    reply = await (await fleet.start("plain")).result()
+    assert reply.output == {"item": "plain", "day": "2030-01-02"}
+    assert fleet.standing("plain") == ["plain-a", "plain-b"]
+
+
+@on_asyncio
+async def test_a_failure_is_undone_and_not_retried(fleet):
+    with pytest.raises(WorkflowFailureError) as caught:
+        await (await fleet.start("broken")).result()
+    assert caught.value.cause.cause.type == "ModelError"
+    assert (fleet.booked("broken"), fleet.standing("broken")) == (["broken-a"], [])
+
+
+@on_asyncio
+async def test_a_passing_failure_is_retried_as_a_new_attempt(fleet):
+    await (await fleet.start("flaky")).result()
+    attempts = [key.split(":")[1] for item, key in fleet.world.lines("book") if "flaky" in item]
+    assert (attempts, fleet.standing("flaky")) == (["1", "2", "2"], ["flaky-a", "flaky-b"])
+
+
+@on_asyncio
+async def test_cancelling_the_workflow_undoes_the_call(fleet):
+    handle = await fleet.start("slow-cancelled")
+    await handle.cancel()
+    assert await was_cancelled(handle)
+    assert (fleet.booked("slow-cancelled"), fleet.standing("slow-c")) == (["slow-cancelled-a"], [])
+
+
+@on_asyncio
+async def test_a_signal_approves_a_parked_call(fleet):
+    handle = await fleet.start("asks-yes")
+    request = await awaiting(handle)
+    assert request.name == "pay"
+    await handle.signal(AgentWorkflow.decide, args=[request.id, True])
+    await handle.result()
+    assert fleet.world.lines("pay") == [("asks-yes",)]
+    assert fleet.booked("asks-yes") == fleet.standing("asks-yes") == ["asks-yes-a"]
+
+
+@on_asyncio
+async def test_cancelling_a_parked_call_undoes_it(fleet):
+    handle = await fleet.start("asks-no")
+    await awaiting(handle)
+    await handle.cancel()
+    assert await was_cancelled(handle)
+    assert fleet.standing("asks-no") == []
+
+
+@on_asyncio
+async def test_a_lost_workers_calls_resume_or_are_cancelled_on_another(fleet):
+    resumed, cancelled = await fleet.start("slow-resumed"), await fleet.start("slow-lost")
+    fleet.lose_worker()
+    await cancelled.cancel()
+    fleet.add_worker()
+    await resumed.result()
+    assert await was_cancelled(cancelled)
+    assert fleet.booked("slow-resumed") == fleet.standing("slow-resumed")
+    assert fleet.standing("slow-resumed") == ["slow-resumed-a", "slow-resumed-b"]
+    assert (fleet.booked("slow-lost"), fleet.standing("slow-lost")) == (["slow-lost-a"], [])
+    assert fleet.place.open_rows() == 0
+
+
+@on_asyncio
+async def test_a_worker_that_shuts_down_undoes_its_calls(fleet):
+    await fleet.start("slow-stopped")
+    fleet.workers[-1].send_signal(signal.SIGINT)
+    assert await asyncio.to_thread(fleet.workers[-1].wait) == 0
+    assert (fleet.booked("slow-stopped"), fleet.standing("slow-stop")) == (["slow-stopped-a"], [])
+    fleet.add_worker()
+
+
+def test_an_agent_with_no_journal_is_refused():
+    with pytest.raises(DefinitionError, match="PostgresStore"):
+        trio.run(lambda: serve([Agent(ScriptedModel(), name="a")], task_queue="agents"))
