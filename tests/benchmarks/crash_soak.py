@@ -165,7 +165,13 @@ def soak(server, folder, *, calls, workers, kills, restarts, seed=0):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in dict(calls=2000, workers=4, kills=20, restarts=1, seed=0).items():
+    for name, default in {
+        "calls": 2000,
+        "workers": 4,
+        "kills": 20,
+        "restarts": 1,
+        "seed": 0,
+    }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     options, server = vars(parser.parse_args()), PostgresServer()
     try:
