@@ -105,7 +105,6 @@ class Calls:
 
     async def _release(self, row: CallRow, steps: str | None = None) -> None:
         database = self._journaling.database
-        with trio.CancelScope(shield=True):
-            change = Change(row._replace(owner=None), steps=steps)
-            if not await database.writer.write(change, database.timeout, owed=True):
-                raise ClaimLostError(f"another process has taken over call {row.id!r}")
+        change = Change(row._replace(owner=None), steps=steps)
+        if not await database.writer.write(change, database.timeout, owed=True, shield=True):
+            raise ClaimLostError(f"another process has taken over call {row.id!r}")

@@ -103,10 +103,12 @@ class Seat:
         return [message for turn in self.turns for message in turn.messages()]
 
     async def read(self) -> Sequence[Message]:
+        stored: Sequence[Message] | None = None
         if isinstance(self.store, Journaling) and self.claim is None:
             self.database = self.store.database
-            self.claim = await self.database.sit(self.conversation)
-        stored = await self.store.read(self.conversation)
+            self.claim, stored = await self.database.sit(self.conversation)
+        if stored is None:
+            stored = await self.store.read(self.conversation)
         self._stored = len(stored)
         return [*stored, *self.pending()] if self.turns else stored
 

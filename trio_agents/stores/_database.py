@@ -9,6 +9,7 @@ import trio
 
 from .._vocabulary.errors import CommitUnknownError, FormatError, StoreError, UsageError
 from .._vocabulary.json import loads
+from .._vocabulary.messages import Message
 from ._driver import Driver, Session, Unavailable, new_id
 from ._tables import COLUMNS, UPDATE_CALL, CallRow, Change, Sit, changeable
 from ._writer import RETRY_SECONDS, Writer
@@ -103,22 +104,22 @@ class Database:
 
     # Taking turns on a conversation, across processes.
 
-    async def sit(self, conversation: str) -> int:
-        """Wait until the conversation is ours, and give the claim by which it is held."""
+    async def sit(self, conversation: str) -> tuple[int, list[Message] | None]:
+        """Wait until the conversation is ours. Gives its claim, and maybe its messages."""
         sit = Sit(check_id(conversation, "conversation's id"), self.driver.owner, new_id())
         try:
-            await self._sit(sit)
+            found = await self._sit(sit)
         except CommitUnknownError as error:
             self.leave(conversation, sit.claim)
             raise StoreError(str(error)) from None
-        return sit.claim
+        return sit.claim, None if found is True else found
 
-    async def _sit(self, sit: Sit) -> None:
+    async def _sit(self, sit: Sit) -> Any:
         conversation = sit.conversation
         # A seat need not be flushed: if the machine stops, so does its holder.
         write = partial(self.writer.write, seconds=self.timeout, flush=False)
-        if await write(sit):
-            return
+        if (found := await write(sit)) is not False:
+            return found
 
         def holder(session: Session) -> tuple[int | None, bool]:
             statement = "SELECT owner, claim FROM trio_agents_seats WHERE conversation = ?"
@@ -134,8 +135,8 @@ class Database:
                 continue
             if held_by is not None:
                 await write(Change(seats=[(conversation, held_by)]))
-            if await write(sit):
-                return
+            if (found := await write(sit)) is not False:
+                return found
 
     def leave(self, conversation: str, claim: int) -> None:
         self.writer.owe(Change(seats=[(conversation, claim)]))

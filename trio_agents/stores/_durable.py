@@ -11,11 +11,11 @@ from trio.lowlevel import checkpoint_if_cancelled
 
 from .._vocabulary.errors import DefinitionError, UsageError
 from .._vocabulary.messages import Message
-from .._vocabulary.serialise import messages_from_json, messages_to_json
+from .._vocabulary.serialise import messages_to_json
 from ._database import Database, check_id
 from ._driver import Driver, Session
 from ._protocol import Journaling
-from ._tables import ADD_TURN, Change, Write
+from ._tables import ADD_TURN, READ_TURNS, Change, Write, messages_of
 from ._writer import Writer
 
 
@@ -97,13 +97,7 @@ class DurableStore(Journaling):
 
     async def read(self, conversation: str, /) -> list[Message]:
         check_id(conversation, "conversation's id")
-
-        def read(session: Session) -> list[Message]:
-            statement = "SELECT messages FROM trio_agents_turns WHERE conversation = ? ORDER BY id"
-            turns = session.run(statement, conversation)
-            return [message for (turn,) in turns for message in messages_from_json(turn)]
-
-        return await self.database.read(read)
+        return await self.database.read(lambda it: messages_of(it.run(READ_TURNS, conversation)))
 
     async def add(self, conversation: str, messages: Sequence[Message], /) -> None:
         turns = [(conversation, messages_to_json(messages))] if messages else []

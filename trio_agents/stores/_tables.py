@@ -4,9 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .._vocabulary.errors import FormatError
-from ._driver import Session, new_id
+from .._vocabulary.messages import Message
+from .._vocabulary.serialise import messages_from_json
+from ._driver import Row, Session, new_id
 
 FORMAT_VERSION = 1
+
+_READS_IN_A_BATCH = 4
+_SHORT_TURNS = 32
 
 CallState: TypeAlias = Literal["running", "parked", "undoing", "unsettled", "committed", "undone"]
 
@@ -64,7 +69,7 @@ COLUMNS = ", ".join(CallRow._fields)
 
 
 class Sit(NamedTuple):
-    """Takes a conversation if it is free."""
+    """Takes a conversation if it is free. It gives `True`, or a short conversation's messages."""
 
     conversation: str
     owner: int
@@ -108,8 +113,13 @@ _ROW_STATEMENTS = {
     "delete": "DELETE FROM trio_agents_calls WHERE id = ? AND claim = ?",
 }
 ADD_TURN = "INSERT INTO trio_agents_turns (conversation, messages) VALUES (?, ?)"
+READ_TURNS = "SELECT messages FROM trio_agents_turns WHERE conversation = ? ORDER BY id"
 _ADD_STEP = "INSERT INTO trio_agents_steps (call, entries) VALUES (?, ?)"
 DROP_STEPS = "DELETE FROM trio_agents_steps WHERE call = ?"
+
+
+def messages_of(turns: Sequence[Row]) -> list[Message]:
+    return [message for (turn,) in turns for message in messages_from_json(turn)]
 
 
 def changeable(row: CallRow) -> Sequence[object]:
@@ -139,6 +149,11 @@ def apply(writes: Sequence[Write], session: Session) -> list[Any]:
     sits = sorted([(write, at) for at, write in enumerate(writes) if type(write) is Sit])
     for at in attempt(_SIT, [(at, sit) for sit, at in sits]):
         results[at] = False
+    # Reading here saves a trip to another thread, but must not hold up a busy writer.
+    for sit, at in sits[:_READS_IN_A_BATCH]:
+        if results[at]:
+            turns = session.run(f"{READ_TURNS} LIMIT {_SHORT_TURNS + 1}", sit.conversation)
+            results[at] = len(turns) > _SHORT_TURNS or messages_of(turns)
     changes = {at: write for at, write in enumerate(writes) if type(write) is Change}
     for at in attempt(_LEAVE, [(at, s) for at, change in changes.items() for s in change.seats]):
         results[at] = not changes[at].needs_seats
@@ -150,10 +165,10 @@ def apply(writes: Sequence[Write], session: Session) -> list[Any]:
         ]
         for at in attempt(statement, rows):
             results[at] = False
-    steps, finished, turns = [], [], []
+    steps, finished, added = [], [], []
     for at, change in changes.items():
         if results[at]:
-            turns += [(at, turn) for turn in change.turns]
+            added += [(at, turn) for turn in change.turns]
             if (row := change.row) is None:
                 continue
             if change.action == "delete" or row.state in ("committed", "undone"):
@@ -162,7 +177,7 @@ def apply(writes: Sequence[Write], session: Session) -> list[Any]:
                 steps.append((at, (row.id, change.steps)))
     attempt(_ADD_STEP, steps)
     attempt(DROP_STEPS, finished)
-    attempt(ADD_TURN, turns)
+    attempt(ADD_TURN, added)
     for at, write in enumerate(writes):
         if callable(write):
             results[at] = write(session)

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import trio
@@ -66,7 +67,13 @@ class Writer:
             self._put(_Job(write, flush=False, owed=True))
 
     async def write(
-        self, write: Write, seconds: float, *, flush: bool = True, owed: bool = False
+        self,
+        write: Write,
+        seconds: float,
+        *,
+        flush: bool = True,
+        owed: bool = False,
+        shield: bool = False,
     ) -> Any:
         """If this raises, `Cancelled` included, nothing was written so far.
 
@@ -76,7 +83,7 @@ class Writer:
         job.token = trio.lowlevel.current_trio_token()
         self._put(job)
         try:
-            with trio.move_on_after(seconds):
+            with trio.move_on_after(seconds, shield=shield):
                 await job.done.wait()
         except BaseException as error:
             landed = await self._give_up(job, seconds)
@@ -117,7 +124,7 @@ class Writer:
             with self._changed:
                 if not self._queue and not self.closing:
                     self._changed.wait(_IDLE_SECONDS)
-                batch = list(self._queue)[:_MAX_BATCH]
+                batch = list(islice(self._queue, _MAX_BATCH))
                 for job in batch:
                     del self._queue[job]
                 last = self.closing and not self._queue

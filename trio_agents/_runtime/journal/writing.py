@@ -144,8 +144,10 @@ class Journal:
     async def after_tool(self, run: ToolRun) -> None:
         """Make what the model is told durable."""
         if run.message is not None:
-            told = message_to_data(run.message)
-            self.note(self._key(run), call=part_to_data(run.ran_as), message=told)
+            key = self._key(run)
+            self.note(key, message=message_to_data(run.message))
+            if not run.started:
+                self.note(key, call=part_to_data(run.ran_as))
             await self._flush()
 
     def adopted(self, call: Call[Any]) -> None:
@@ -173,7 +175,9 @@ class Journal:
         for part in message.parts:
             if type(part) is ToolCall:
                 run = round.runs.get(position := position + 1)
-                parts.append(run and evolve(part, id=run.request.id))
+                parts.append(
+                    run and (part if part.id == run.request.id else evolve(part, id=run.request.id))
+                )
             elif not (round.holds_text and type(part) is Text):
                 parts.append(part)
         before, self._parts[round] = self._parts.get(round, ()), parts
@@ -303,8 +307,7 @@ class Journal:
         if self._failed:
             seconds = min(seconds, _SECONDS_AFTER_FAILURE)
         self._failed = True
-        with trio.CancelScope(shield=True):
-            accepted = await self.database.writer.write(change, seconds, owed=owed)
+        accepted = await self.database.writer.write(change, seconds, owed=owed, shield=True)
         self._failed = False
         if not accepted:
             raise errors.ClaimLostError(
