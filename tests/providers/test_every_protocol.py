@@ -1,6 +1,7 @@
 """The agent, its promises and its failures, over each protocol on real sockets."""
 
 import json
+import sys
 from dataclasses import dataclass
 
 import pytest
@@ -20,6 +21,7 @@ from trio_agents import (
     RateLimitError,
     Usage,
 )
+from trio_agents.deltas import ToolCallDelta
 from trio_agents.events import RawEvent
 from trio_agents.stores import MemoryStore
 from trio_agents.testing import cancellation_sweep
@@ -247,3 +249,35 @@ async def test_thinking_that_a_changed_history_made_stale_is_skipped(protocol):
     again = server.requests[1]
     assert b'"prefix_mismatch_behavior":"drop_block"' in again.body
     assert "thinking-binding-controls" in f"{again.headers} {again.body}"
+
+
+async def test_a_paused_provider_side_tool_goes_on():
+    search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
+    found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}
+    paused = reply({"content": [search], "stop_reason": "pause_turn"})
+    done = reply({"content": [found, {"type": "text", "text": "Yes."}], "stop_reason": "end_turn"})
+    async with ANTHROPIC.served(paused, done) as (server, model):
+        agent = Agent(model)
+        assert (await agent.run("go", conversation="c")).output == "Yes."
+        await agent.run("and?", conversation="c")
+    _, resumed, later = [it.json["messages"] for it in server.requests]
+    assert resumed[-1] == {"role": "assistant", "content": [search]}
+    assert later[1]["content"][:2] == [search, found]
+
+
+@pytest.mark.parametrize("protocol", [ANTHROPIC, BEDROCK], ids=repr)
+async def test_a_call_with_no_arguments_is_whole_only_once_another_block_starts(protocol):
+    events = protocol.events([], [("a", "first", {}), ("b", "last", {})])
+    steps = protocol.stream(*[event for event in events if b'"{}"' not in event])
+    async with protocol.served(steps) as (_, model):
+        await read(model, deltas := [])
+    given = [(it.index, it.arguments) for it in deltas if isinstance(it, ToolCallDelta)]
+    assert given == [(0, ""), (0, "{}"), (1, "")]
+
+
+async def test_the_command_line_opens_a_provider_by_name():
+    async with serve(ANTHROPIC.answer("Hello ", "there.")) as server:
+        command = [sys.executable, "-m", "trio_agents", "chat", "--model", "anthropic:m"]
+        command += ["--base-url", server.url, "hi"]
+        done = await trio.run_process(command, stdin=b"", capture_stdout=True)
+    assert done.stdout.strip() == b"Hello there."

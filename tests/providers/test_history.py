@@ -169,3 +169,11 @@ async def test_responses_sends_an_items_id_only_after_its_reasoning():
     assert alone[1] == {"role": "assistant", "content": "Yes", "phase": "commentary"}
     both = (await body_sent(RESPONSES, request(HI, own(RESPONSES, reasoning, text))))["input"]
     assert [item.get("id") for item in both] == [None, "rs_1", "msg_1"]
+
+
+async def test_a_citation_goes_back_only_with_its_search():
+    text = Text("Yes", extra={"citations": [{"encrypted_index": "sealed"}]})
+    found = ProviderPart({"type": "web_search_tool_result", "tool_use_id": "s", "content": []})
+    for parts in ([text], [found, text]):
+        body = await body_sent(ANTHROPIC, request(HI, own(ANTHROPIC, *parts), HI))
+        assert ("sealed" in str(body)) == (found in parts)

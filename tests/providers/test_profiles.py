@@ -106,7 +106,7 @@ def test_a_region_cannot_change_the_host():
 
 def test_importing_one_provider_loads_no_other_and_no_sdk():
     program = """
-import os, sys, trio_agents.providers as providers
+import os, sys, trio_agents.providers as providers, trio_agents.providers._http_model
 for kind in sys.argv[1:]:
     if not os.fork():
         getattr(providers, kind)

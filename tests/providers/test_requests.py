@@ -199,3 +199,17 @@ async def test_a_schema_that_the_vendor_cannot_enforce_goes_in_the_prompt(protoc
     body = await body_sent(protocol, asked, **options)
     assert "JSON Schema" in str(body.get("system") or body["systemInstruction"])
     assert not body.keys() & {"output_config", "outputConfig", "generationConfig"}
+
+
+async def test_extra_body_adds_to_nested_fields():
+    asked = request(max_tokens=9, extra_body={"generationConfig": {"seed": 1}})
+    assert (await body_sent(GEMINI, asked))["generationConfig"] == {"maxOutputTokens": 9, "seed": 1}
+
+
+@each_protocol
+async def test_a_file_beside_half_a_surrogate_pair(protocol):
+    clean, mended = [
+        await body_sent(protocol, request(UserMessage([text, PNG])))
+        for text in ("\ufffd", "\ud83d")
+    ]
+    assert clean == mended

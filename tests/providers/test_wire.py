@@ -215,3 +215,15 @@ async def test_geminis_retry_delay_is_read_from_the_body():
     with pytest.raises(RateLimitError) as caught:
         await response_of("gemini", "google-error-429")
     assert caught.value.retry_after == 48
+
+
+async def test_xais_reasoning_counts_as_output():
+    [case] = [it.values[1] for it in recordings("openai-chat", wanted=is_xais_reasoning)][:1]
+    if case is None:
+        pytest.skip("no recordings")
+    usage = (await chunk_of("openai-chat", case, profile="xai")).to_response().usage
+    assert usage.total_tokens == last_number(body_of(case), "total_tokens")
+
+
+def is_xais_reasoning(case):
+    return case["vendor"] == "xai" and last_number(body_of(case), "reasoning_tokens")

@@ -38,7 +38,7 @@ class ServiceOptions(TypedDict, total=False):
 class Body(httpx.ByteStream):
     """httpx's own is a generator, which its transport leaves suspended if a write is cancelled."""
 
-    def __aiter__(self) -> Self:  # type: ignore[override]
+    def __aiter__(self) -> Self:
         self._rest = iter(self)
         return self
 

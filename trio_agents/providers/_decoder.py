@@ -26,6 +26,7 @@ class Decoder(ABC):
         self.out: list[Delta] = []
         self.finish: Finish | None = None
         self.started = self.ended = False
+        self.bare_call: int | None = None  # The index of a call that ended with no arguments.
         self._held: dict[object, str] | None = None
 
     @abstractmethod
@@ -35,6 +36,12 @@ class Decoder(ABC):
     @abstractmethod
     def whole(self, body: bytes) -> None:
         """Take an answer that was not streamed."""
+
+    def complete_bare_call(self) -> None:
+        """Call it as the next block starts, which shows that no token limit cut that call off."""
+        if self.bare_call is not None:
+            self.out.append(ToolCallDelta(self.bare_call, "{}"))
+            self.bare_call = None
 
     def flush(self) -> None:  # noqa: B027
         """Append what was held back for the end of the answer."""

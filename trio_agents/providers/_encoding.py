@@ -1,12 +1,14 @@
 """What the encoders share."""
 
 import json
-from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
+import msgspec
+
 from .._models.output_modes import ANSWER_TOOL
 from .._vocabulary.errors import UnsupportedFeatureError
+from .._vocabulary.json import dumps, loads
 from .._vocabulary.messages import AssistantMessage, Media, Message, SystemMessage
 from .._vocabulary.requests import ChatRequest
 
@@ -26,12 +28,49 @@ def media_type_of(media: Media) -> str:
     return "image/jpeg" if bare == "image/jpg" else bare
 
 
-def base64_of(media: Media) -> str:
-    return b64encode(media.data or b"").decode()
+def url_of(media: Media) -> "str | DataURL":
+    return media.url or DataURL(media)
 
 
-def url_of(media: Media) -> str:
-    return media.url or f"data:{media_type_of(media)};base64,{base64_of(media)}"
+class DataURL:
+    """A file that becomes a URL only as the body is written, which saves two copies of it."""
+
+    def __init__(self, media: Media) -> None:
+        self._media = media
+
+    def as_json(self) -> msgspec.Raw:
+        text = bytearray(dumps(f"data:{media_type_of(self._media)};base64")[:-1])
+        comma = len(text)
+        _ENCODER.encode_into(self._media.data, text, comma)
+        text[comma] = ord(",")  # In place of the quote that opens the base64.
+        return msgspec.Raw(text)
+
+    def __str__(self) -> str:
+        return str(loads(bytes(self.as_json())))
+
+
+def _as_json(value: object) -> msgspec.Raw:
+    return value.as_json() if type(value) is DataURL else msgspec.Raw(dumps(value))
+
+
+_ENCODER = msgspec.json.Encoder(enc_hook=_as_json)
+
+
+def encode_body(body: Json) -> bytes:
+    """`dumps`, quicker for files. Both write `bytes` as base64."""
+    try:
+        return _ENCODER.encode(body)
+    except UnicodeEncodeError:
+        return dumps(body)
+
+
+def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Json:
+    """Lay one body over another, at every depth."""
+    body = dict(under)
+    for key, value in over.items():
+        nested = isinstance(value, Mapping) and isinstance(body.get(key), Mapping)
+        body[key] = merged(body[key], value) if nested else value
+    return body
 
 
 def text_of(document: Media) -> str | None:

@@ -8,7 +8,7 @@ import httpx
 from attrs import evolve
 
 from .._http.failures import not_the_protocol
-from .._http.reply import Reply
+from .._http.reply import MAX_BODY_BYTES, Reply
 from .._http.retry import wait_to_retry
 from .._http.service import SHAPE_ERRORS, HTTPService, ServiceOptions
 from .._models.output_modes import AnswerToolAsText, OutputMode, without_output_schema
@@ -16,11 +16,12 @@ from .._models.protocol import ChunkStream, stream_one_chunk
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.deltas import Delta, Origin
 from .._vocabulary.errors import ModelConnectionError, ModelError, ModelTimeoutError
-from .._vocabulary.json import dumps
 from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings
 from ._decoder import Decoder
+from ._encoding import encode_body, merged
 
 MAX_STREAM_BYTES = 256 * 1024 * 1024
+_START_BYTES = 256
 
 
 class ModelOptions(ServiceOptions, total=False):
@@ -76,56 +77,95 @@ class HTTPModel(HTTPService, ABC):
         """Ask for a stream. Entry waits for the first chunk, and leaving aborts the request."""
         if not self.streaming:
             return stream_one_chunk(self, request)
-        return _Stream(self, _Ask(self, request, stream=True))
+        return _Stream(_Ask(self, request, stream=True))
 
 
 class _Ask:
-    """An encoded request, and the decoding of its current attempt."""
+    """An encoded request."""
 
-    __slots__ = ("_as_text", "_by_tool", "_model", "_origin", "body", "decoder", "headers", "path")
+    __slots__ = ("body", "by_tool", "headers", "model", "origin", "path")
 
     def __init__(self, model: HTTPModel, request: ChatRequest, *, stream: bool) -> None:
         settings = model.settings | request.settings
         if settings is not request.settings:
             request = evolve(request, settings=settings)
-        self._model = model
-        self._by_tool = request.output is not None and model.output_mode == "tool"
+        self.model = model
+        self.by_tool = request.output is not None and model.output_mode == "tool"
         self.path, body = model._encode(without_output_schema(request, model.output_mode), stream)
-        self.body = dumps({**body, **settings.extra_body} if settings.extra_body else body)
+        self.body = encode_body(merged(body, settings.extra_body) if settings.extra_body else body)
         self.headers = settings.extra_headers
-        self._origin = Origin(model.provider, model.name, settings.max_tokens)
-
-    def start_attempt(self) -> None:
-        self.decoder = self._model._decoder()
-        self.decoder.out.append(self._origin)
-        self._as_text = AnswerToolAsText() if self._by_tool else None
-
-    def take(self, *, last: bool) -> list[Delta]:
-        deltas = self.decoder.take()
-        return deltas if self._as_text is None else self._as_text(deltas, last=last)
-
-    def feed_whole(self, body: bytes) -> None:
-        self.decoder.whole(body)
-        self.decoder.started = self.decoder.ended = True
+        self.origin = Origin(model.provider, model.name, settings.max_tokens)
 
     def decode_whole(self, body: bytes) -> ChatResponse:
-        self.start_attempt()
-        self.feed_whole(body)
+        answer = _Answer(self, labelled_json=True)
+        answer.whole(body)
+        return ChatChunk(answer.take()).to_response()
+
+
+class _Answer:
+    """The decoding of one attempt's reply, with no I/O. It is `over` once it has its `Finish`."""
+
+    __slots__ = ("_as_text", "_held", "_size", "_start", "decoder", "over")
+
+    def __init__(self, ask: _Ask, *, labelled_json: bool) -> None:
+        self.decoder = ask.model._decoder()
+        self.decoder.out.append(ask.origin)
+        self.over = False
+        self._as_text = AnswerToolAsText() if ask.by_tool else None
+        self._held: list[bytes] | None = [] if labelled_json else None
+        self._size = 0
+        self._start = b""
+
+    def feed(self, data: bytes) -> None:
+        """Take the next bytes of the reply to a stream's request, and `b""` at its end."""
+        if self._size < _START_BYTES:
+            self._start += data[:_START_BYTES]
+            # Some servers answer a stream's request in one piece, and some mislabel a stream.
+            if self._start.lstrip()[:1] not in b"{[":
+                self._held = None
+        self._size += len(data)
+        limit = MAX_STREAM_BYTES if self._held is None else MAX_BODY_BYTES
+        if self._size > limit:
+            raise ModelError(f"the stream passes {limit} bytes", status=200)
+        if not data and self._start.lstrip().startswith(b"<"):
+            raise not_the_protocol(self._start)
+        try:
+            if self._held is None:
+                self.decoder.feed(data)
+                if not data or self.decoder.ended:
+                    self._close()
+            elif data:
+                self._held.append(data)
+            else:
+                self.whole(data := b"".join(self._held))
+        except SHAPE_ERRORS as error:
+            raise not_the_protocol(data, error) from None
+
+    def whole(self, body: bytes) -> None:
+        self.decoder.whole(body)
+        self.decoder.started = self.decoder.ended = True
+        self._close()
+
+    def _close(self) -> None:
         self.decoder.close()
-        return ChatChunk(self.take(last=True)).to_response()
+        self.over = True
+
+    def take(self) -> list[Delta]:
+        deltas = self.decoder.take() if self.decoder.started else []
+        return deltas if self._as_text is None else self._as_text(deltas, last=self.over)
 
 
 class _Stream:
     """One chunk for each network read. It retries until a chunk with content has been given."""
 
-    def __init__(self, model: HTTPModel, ask: _Ask) -> None:
-        self._model = model
+    _answer: _Answer
+
+    def __init__(self, ask: _Ask) -> None:
         self._ask = ask
         self._reply: Reply | None = None
         self._first: ChatChunk | None = None
         self._error: ModelError | None = None
-        self._retries_made = self._size = 0
-        self._start = b""
+        self._retries_made = 0
         self._gave_content = self._over = False
 
     async def __aenter__(self) -> Self:
@@ -155,74 +195,44 @@ class _Stream:
             if self._error is not None:
                 await self._retry_or_raise(self._error)
             try:
-                await self._decode_more()
+                await self._read(self._reply or await self._open())
             except ModelError as error:
                 self._error = error
                 if self._reply is None or (error.retryable and self._may_retry()):
                     continue
             # What came before an error goes first.
-            if self._ask.decoder.started and (deltas := self._ask.take(last=self._over)):
+            if deltas := self._answer.take():
                 chunk = ChatChunk(deltas)
                 self._gave_content = self._gave_content or chunk.has_content
                 if self._gave_content or self._error is None:
                     return chunk
         raise StopAsyncIteration
 
-    async def _decode_more(self) -> None:
-        ask, data = self._ask, b""
-        try:
-            if self._reply is None:
-                self._reply = await self._model._open(ask.path, ask.body, ask.headers)
-                self._size, self._start = 0, b""
-                ask.start_attempt()
-                if "json" in self._reply.response.headers.get("content-type", "") and not (
-                    data := await self._skip_to_stream(self._reply)
-                ):
-                    return
-            try:
-                data = data or await self._reply.read()
-            except (ModelConnectionError, ModelTimeoutError):
-                if ask.decoder.finish is None:  # Otherwise the answer is whole.
-                    raise
-            if not self._gave_content:
-                self._start = (self._start + data[:256])[:256]
-            self._size += len(data)
-            if self._size > MAX_STREAM_BYTES:
-                raise ModelError(f"the stream passes {MAX_STREAM_BYTES} bytes", status=200)
-            ask.decoder.feed(data)
-            if not data and self._start.lstrip().startswith(b"<"):
-                raise not_the_protocol(self._start)
-            if not data or ask.decoder.ended:
-                ask.decoder.close()
-                self._over = True
-        except SHAPE_ERRORS as error:
-            if self._reply is None:
-                raise
-            raise not_the_protocol(data, error) from None
+    async def _open(self) -> Reply:
+        ask = self._ask
+        self._reply = reply = await ask.model._open(ask.path, ask.body, ask.headers)
+        label = reply.response.headers.get("content-type", "")
+        self._answer = _Answer(ask, labelled_json="json" in label)
+        return reply
 
-    async def _skip_to_stream(self, reply: Reply) -> bytes:
-        """Some servers answer a stream's request in one piece, and some mislabel a stream."""
-        data = await reply.read()
-        if data.lstrip()[:1] not in b"{[":
-            return data
-        data += await reply.read_all()
+    async def _read(self, reply: Reply) -> None:
         try:
-            self._ask.feed_whole(data)
-        except SHAPE_ERRORS as error:
-            raise not_the_protocol(data, error) from None
-        self._ask.decoder.close()
-        self._over = True
-        return b""
+            data = await reply.read()
+        except (ModelConnectionError, ModelTimeoutError):
+            if self._answer.decoder.finish is None:
+                raise
+            data = b""  # The answer is whole.
+        self._answer.feed(data)
+        self._over = self._answer.over
 
     def _may_retry(self) -> bool:
-        return not self._gave_content and self._retries_made < self._model._retries
+        return not self._gave_content and self._retries_made < self._ask.model._retries
 
     async def _retry_or_raise(self, error: ModelError) -> None:
         await self._close_reply()
-        self._model._redact(error, self._ask.headers)
-        if self._gave_content or not await wait_to_retry(
-            error, self._retries_made, self._model._retries
-        ):
+        model = self._ask.model
+        model._redact(error, self._ask.headers)
+        if self._gave_content or not await wait_to_retry(error, self._retries_made, model._retries):
             raise error
         self._retries_made += 1
         self._error = None

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias, Unpack
 
 import httpx
 
@@ -14,6 +14,7 @@ from .._vocabulary.messages import Document, Image
 from .._vocabulary.requests import ChatRequest
 from ._encoding import quoted, text_of, tool_choice
 from ._history import Rules
+from ._http_model import HTTPModel, ModelOptions
 
 Feature: TypeAlias = Literal["images", "documents", "forced_tools"]
 
@@ -179,21 +180,28 @@ OPENAI = PROFILES["openai"].vendor
 _COMPATIBLE = Profile("this server")
 
 
-class Endpoint(NamedTuple):
-    profile: Profile
-    url: httpx.URL
-    key: str
+class ProfiledModel(HTTPModel):
+    """A model of any vendor that speaks one of OpenAI's protocols."""
 
-    @property
-    def headers(self) -> dict[str, str]:
+    def __init__(
+        self,
+        name: str,
+        *,
+        base_url: str | None = None,
+        api_key: str | None = None,
+        profile: Profile | str | None = None,
+        **options: Unpack[ModelOptions],
+    ) -> None:
+        self.profile, url, key = _find_endpoint(profile, base_url, api_key)
+        self.output_mode = self.profile.output_mode
         header = self.profile.key_header
-        value = f"Bearer {self.key}" if header == "authorization" else self.key
-        return {header: value} if self.key else {}
+        headers = {header: f"Bearer {key}" if header == "authorization" else key} if key else {}
+        super().__init__(name, url, headers, key, **options)
 
 
-def find_endpoint(
+def _find_endpoint(
     profile: Profile | str | None, base_url: str | None, api_key: str | None
-) -> Endpoint:
+) -> tuple[Profile, httpx.URL, str]:
     """Where to go, and with which key. With no profile, the address tells the vendor."""
     if profile is None:
         url, key = OPENAI.resolve(base_url, api_key)
@@ -210,4 +218,4 @@ def find_endpoint(
         url, key = profile.vendor.resolve(base_url, api_key)
     if profile.path and url.path == "/":
         url = url.copy_with(path=profile.path)
-    return Endpoint(profile, url, key)
+    return profile, url, key

@@ -54,7 +54,6 @@ class MessagesDecoder(EventStreamDecoder):
         super().__init__()
         self._blocks: dict[int, _Block] = {}
         self._usage: Json = {}
-        self._call_without_arguments: int | None = None
 
     def decode_events(self, events: list[bytes]) -> None:
         append = self.out.append
@@ -104,10 +103,7 @@ class MessagesDecoder(EventStreamDecoder):
         self.out.append(RawEvent("anthropic", data))
 
     def _start(self, index: int, fields: Json) -> None:
-        # Only now is it certain that the token limit did not cut that call off.
-        if self._call_without_arguments is not None:
-            self.out.append(ToolCallDelta(self._call_without_arguments, "{}"))
-            self._call_without_arguments = None
+        self.complete_bare_call()
         block = self._blocks[index] = _Block(fields)
         if block.kind == "text" and fields.get("text"):
             self.out.append("".join([fields["text"]]))
@@ -157,7 +153,7 @@ class MessagesDecoder(EventStreamDecoder):
         elif block.kind == "redacted_thinking":
             self.out.append(ThinkingEnd(extra={"data": fields["data"]}))
         elif block.kind == "tool_use":
-            self._call_without_arguments = None if joined else index
+            self.bare_call = None if joined else index
         else:
             try:
                 whole = {**fields, "input": loads(joined)} if joined else fields

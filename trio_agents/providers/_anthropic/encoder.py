@@ -19,7 +19,7 @@ from ..._vocabulary.messages import (
 )
 from ..._vocabulary.requests import ChatRequest
 from .._claude import Claude, native_schema
-from .._encoding import Json, base64_of, media_type_of, system_and_turns, text_of, without_none
+from .._encoding import Json, media_type_of, system_and_turns, text_of, without_none
 from .._history import Rules, not_blank, open_turn, portable
 
 _RULES = Rules(re.compile(r"[a-zA-Z0-9_-]{1,64}"), reply_to_results=False)
@@ -107,7 +107,7 @@ def _file(file: Any, cited: bool) -> Json:
     if file.url:
         source = {"type": "url", "url": file.url}
     elif kind in (_IMAGE_TYPES if is_image else ("application/pdf",)):
-        source = {"type": "base64", "media_type": kind, "data": base64_of(file)}
+        source = {"type": "base64", "media_type": kind, "data": file.data}
     elif not is_image and (text := text_of(file)) is not None:
         source = {"type": "text", "media_type": "text/plain", "data": text}
     else:
@@ -124,10 +124,12 @@ def _file(file: Any, cited: bool) -> Json:
 
 def _assistant(message: AssistantMessage) -> list[Json]:
     blocks: list[Json] = []
+    searched = False  # A citation is refused without the search that it comes from.
     for part in message.parts:
         if type(part) is Text:
             if part.text.strip():
-                blocks.append({"type": "text", "text": part.text, **(part.extra or {})})
+                cited = part.extra if searched and part.extra else {}
+                blocks.append({"type": "text", "text": part.text, **cited})
         elif type(part) is ToolCall:
             call = {"type": "tool_use", "id": part.id, "name": part.name}
             blocks.append({**call, "input": part.arguments or {}, **(part.extra or {})})
@@ -137,6 +139,7 @@ def _assistant(message: AssistantMessage) -> list[Json]:
             elif signature := part.signature:
                 blocks.append({"type": "thinking", "thinking": part.text, "signature": signature})
         else:
+            searched = True
             blocks.append(dict(part.data))  # type: ignore[union-attr]
     while blocks[-1].get("type") in _THINKING:  # A message may not end in thinking.
         blocks.pop()

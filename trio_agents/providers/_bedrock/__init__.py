@@ -103,7 +103,7 @@ def _known_region(address: str, name: str) -> str | None:
 
 
 def _checked(region: str | None) -> str:
-    if not region or not re.fullmatch(_REGION, region):
+    if not region or not re.fullmatch(r"[a-z0-9-]+", region):
         raise DefinitionError(
             "Bedrock needs a region, such as us-east-1: pass region= or set AWS_REGION"
         )

@@ -70,7 +70,6 @@ class ConverseDecoder(Decoder):
         self._frames = FrameDecoder()
         self._blocks: dict[int, _Block] = {}
         self._text_headers: bytes | None = None
-        self._call_without_arguments: int | None = None
 
     def feed(self, data: bytes) -> None:
         append = self.out.append
@@ -135,10 +134,7 @@ class ConverseDecoder(Decoder):
         self.out.append(RawEvent("bedrock", data))
 
     def _start(self, index: int, start: Json) -> None:
-        # Only now is it certain that the token limit did not cut that call off.
-        if self._call_without_arguments is not None:
-            self.out.append(ToolCallDelta(self._call_without_arguments, "{}"))
-            self._call_without_arguments = None
+        self.complete_bare_call()
         block = self._blocks[index] = _Block(start)
         if block.is_our_call:
             call = start["toolUse"]
@@ -174,7 +170,7 @@ class ConverseDecoder(Decoder):
         elif not block.start:
             self.out.append(TextEnd(tuple(block.citations)))
         elif block.is_our_call:
-            self._call_without_arguments = None if any(block.pieces) else index
+            self.bare_call = None if any(block.pieces) else index
         else:
             self._provider_block(block)
 

@@ -24,7 +24,6 @@ from ..._vocabulary.requests import ChatRequest, ModelSettings, ToolSpec
 from .._claude import Claude, native_schema
 from .._encoding import (
     Json,
-    base64_of,
     media_type_of,
     refuse_serial_calls,
     system_and_turns,
@@ -226,5 +225,5 @@ def _file(file: Media, formats: dict[str, str]) -> Json:
         raise UnsupportedFeatureError(
             f"Bedrock takes {', '.join(formats.values())}, but not {kind or 'this type of file'}"
         )
-    source = {"s3Location": {"uri": file.url}} if file.url else {"bytes": base64_of(file)}
+    source = {"s3Location": {"uri": file.url}} if file.url else {"bytes": file.data}
     return {"format": format, "source": source}

@@ -76,9 +76,10 @@ class GeminiDecoder(EventStreamDecoder):
     def whole(self, body: bytes) -> None:
         # A proxy that drops `alt=sse` gets the whole stream as one array.
         is_array = body.lstrip().startswith(b"[")
-        for response in self.parse(body, list[_Response]) if is_array else [self._read(body)]:
+        responses = self.parse(body, list[_Response]) if is_array else [self._read(body)]
+        for response in responses:
             self._response(response)
-        if self.finish is None:
+        if self.finish is None and (is_array or not responses[0].candidates):
             raise ValueError("it has no finish reason")
 
     def _read(self, data: bytes) -> _Response:

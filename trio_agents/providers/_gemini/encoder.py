@@ -19,7 +19,6 @@ from ..._vocabulary.messages import (
 from ..._vocabulary.requests import ChatRequest
 from .._encoding import (
     Json,
-    base64_of,
     media_type_of,
     quoted,
     refuse_serial_calls,
@@ -161,4 +160,4 @@ def _input(part: InputPart) -> Json:
         return {"fileData": without_none({"fileUri": part.url, "mimeType": kind})}
     if (text := text_of(part)) is not None:
         return {"text": quoted(part, text)}
-    return {"inlineData": {"mimeType": media_type_of(part), "data": base64_of(part)}}
+    return {"inlineData": {"mimeType": media_type_of(part), "data": part.data}}

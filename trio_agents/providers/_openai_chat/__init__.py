@@ -1,37 +1,22 @@
 """OpenAI's Chat Completions protocol."""
 
-from typing import Any, Unpack
+from typing import Any
 
 from ..._vocabulary.requests import ChatRequest
-from .._http_model import HTTPModel, ModelOptions
-from .._profiles import OPENAI, Profile, find_endpoint
+from .._profiles import OPENAI, ProfiledModel
 from .decoder import ChatDecoder
 from .encoder import encode
 
 __all__ = ["OPENAI", "OpenAIChat"]
 
 
-class OpenAIChat(HTTPModel):
+class OpenAIChat(ProfiledModel):
     """A model of OpenAI's, or of any server that speaks Chat Completions.
 
     `profile` gives another vendor's address, key and dialect.
     """
 
     protocol = "openai-chat"
-
-    def __init__(
-        self,
-        name: str,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        profile: Profile | str | None = None,
-        **options: Unpack[ModelOptions],
-    ) -> None:
-        endpoint = find_endpoint(profile, base_url, api_key)
-        self.profile = endpoint.profile
-        self.output_mode = self.profile.output_mode
-        super().__init__(name, endpoint.url, endpoint.headers, endpoint.key, **options)
 
     def _encode(self, request: ChatRequest, stream: bool) -> tuple[str, dict[str, Any]]:
         body = encode(request, self.provider, self.profile)
@@ -43,4 +28,4 @@ class OpenAIChat(HTTPModel):
         return "/chat/completions", body
 
     def _decoder(self) -> ChatDecoder:
-        return ChatDecoder()
+        return ChatDecoder(counts_reasoning_apart=self.profile.counts_reasoning_apart)

@@ -72,8 +72,9 @@ _decode = msgspec.json.Decoder(_Completion).decode
 
 
 class ChatDecoder(EventStreamDecoder):
-    def __init__(self) -> None:
+    def __init__(self, *, counts_reasoning_apart: bool = False) -> None:
         super().__init__()
+        self._counts_reasoning_apart = counts_reasoning_apart
         self._positions: dict[int | None, int] = {}
         self._calls: list[tuple[str, str]] = []  # The id and the name at each position.
         self._closed: set[int] = set()
@@ -156,7 +157,7 @@ class ChatDecoder(EventStreamDecoder):
                 if isinstance(url, str):
                     self._citations.setdefault(url, Citation(url))
         if usage or (completion.x_groq and (usage := completion.x_groq.get("usage"))):
-            self.out.append(_usage(usage))
+            self.out.append(_usage(usage, self._counts_reasoning_apart))
 
     def _message(self, message: _Message, choice: _Choice, streamed: bool) -> None:
         if message.reasoning_content or message.reasoning or message.reasoning_details:
@@ -287,13 +288,14 @@ def _join_details(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:
     return [block for block, _ in blocks]
 
 
-def _usage(usage: dict[str, Any]) -> Usage:
+def _usage(usage: dict[str, Any], counts_reasoning_apart: bool) -> Usage:
     given = usage.get("prompt_tokens_details") or {}
     made = usage.get("completion_tokens_details") or {}
+    reasoning = int(made.get("reasoning_tokens") or 0)
     return Usage(
         int(usage.get("prompt_tokens") or 0),
-        int(usage.get("completion_tokens") or 0),
+        int(usage.get("completion_tokens") or 0) + reasoning * counts_reasoning_apart,
         int(given.get("cached_tokens") or usage.get("prompt_cache_hit_tokens") or 0),
         int(given.get("cache_write_tokens") or 0),
-        int(made.get("reasoning_tokens") or 0),
+        reasoning,
     )
