@@ -24,6 +24,12 @@ def world(tmp_path):
     return World(tmp_path / "ledger")
 
 
+@pytest.fixture
+def slow():
+    """For what takes seconds, and does not depend on the version of Python."""
+    pytest.importorskip("psycopg", reason="slow, so it runs only where the extras are installed")
+
+
 @pytest.fixture(scope="session")
 def crash():
     if not hasattr(os, "fork"):

@@ -30,7 +30,9 @@ def crashes(crash, place, *, call_id=False, **options):
     ],
     ids=["succeeds", "fails", "nested"],
 )
-async def test_after_recovery_it_is_all_or_nothing_or_named(crash, place, options):
+async def test_after_recovery_it_is_all_or_nothing_or_named(crash, place, options, request):
+    if options:
+        request.getfixturevalue("slow")
     doubts = 0
     async with place.store() as store:
         for world, call in crashes(crash, place, **options):
@@ -60,7 +62,7 @@ async def test_after_recovery_it_is_all_or_nothing_or_named(crash, place, option
 
 
 @pytest.mark.parametrize("idempotent", [True, False])
-async def test_resuming_repeats_nothing_that_had_finished(crash, place, idempotent):
+async def test_resuming_repeats_nothing_that_had_finished(slow, crash, place, idempotent):
     resumed = 0
     async with place.store() as store:
         for world, call in crashes(crash, place, call_id=True, world={"idempotent": idempotent}):
@@ -88,7 +90,7 @@ async def test_resuming_repeats_nothing_that_had_finished(crash, place, idempote
     assert resumed > 3
 
 
-async def test_recovery_itself_may_die_anywhere(crash, place):
+async def test_recovery_itself_may_die_anywhere(slow, crash, place):
     async with place.store() as store:
         for point in itertools.count():
             world, call = World(place.folder / f"ledger-{point}"), {"conversation": f"c{point}"}

@@ -95,7 +95,7 @@ async def test_one_write_that_does_not_fit_fails_alone(file):
 
 
 @pytest.mark.parametrize("call_id", [None, "id"])
-async def test_a_locked_file_is_named_and_the_record_is_mended_later(file, world, call_id):
+async def test_a_locked_file_is_named_and_the_record_is_mended_later(slow, file, world, call_id):
     async def lock():
         other.execute("BEGIN IMMEDIATE")
 

@@ -270,7 +270,7 @@ async def test_concurrent_calls_share_flushes(file, world):
 
 
 @pytest.mark.parametrize("mode", MODES[:2])
-async def test_the_cancellation_sweep_holds_on_a_durable_store(file, mode):
+async def test_the_cancellation_sweep_holds_on_a_durable_store(slow, file, mode):
     async def scenario(point):
         ledger, received, result, id = Ledger(), [], None, f"id{point.step}"
         model = by_round(["One. ", *[tool_call("book", item=item) for item in "ab"]], "Done.")
@@ -290,7 +290,7 @@ async def test_the_cancellation_sweep_holds_on_a_durable_store(file, mode):
         assert await cancellation_sweep(scenario) > 20
 
 
-async def test_cancelling_a_recovery_loses_nothing(file):
+async def test_cancelling_a_recovery_loses_nothing(slow, file):
     async def scenario(point):
         world = World(file.folder / f"ledger{point.step}")
         async with die_during(hanging(file.store(), [world.book], booking("a"))):

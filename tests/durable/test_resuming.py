@@ -220,7 +220,7 @@ async def test_a_finished_sub_agents_effects_and_turn_survive_a_resume(file, wor
 
 
 @pytest.mark.parametrize("phase", ["parking", "resuming"])
-async def test_the_cancellation_sweep_holds_around_a_parked_call(file, phase):
+async def test_the_cancellation_sweep_holds_around_a_parked_call(slow, file, phase):
     async def scenario(point):
         shop, id, ended = Shop(store), f"id{point.step}", None
         options = {"conversation": id, "call_id": id}

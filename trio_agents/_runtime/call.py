@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import trio
@@ -19,6 +18,8 @@ from .channel import EventChannel
 from .conversations import PendingTurn, Seat
 from .limits import Limits
 from .outcome import interrupt_in, leaves, one_error, without_cancellation
+from .owners import Owner as Owner
+from .owners import current_owner as current_owner
 from .threads import limiter_for
 from .undo import Effect, newest_first
 
@@ -26,36 +27,6 @@ if TYPE_CHECKING:
     from .journal.writing import Journal
 
 T = TypeVar("T")
-
-
-class Owner:
-    """What inner calls run in, and hand their effects and turns to: a call, or one of its tools.
-
-    A compensator's owner does not `adopt`, so calls that it makes commit by themselves.
-    """
-
-    def __init__(self, call: "Call[Any] | None", *, adopts: bool = True) -> None:
-        self._call = call
-        self.adopts = adopts
-        self.effects: list[Effect] = []
-        self.turns: list[PendingTurn] = []
-        self.running: set[Owner] = set()
-        self.open = True
-        self.stopped = False
-
-    @property
-    def call(self) -> "Call[Any]":
-        # A call holds no reference to itself, so that it is freed without the cycle collector.
-        return self._call or self  # type: ignore[return-value]
-
-    def stop(self) -> None:
-        """Reaches what runs inside at once, through any shield."""
-        self.stopped = True
-        for inner in list(self.running):
-            inner.stop()
-
-
-current_owner: ContextVar[Owner | None] = ContextVar("trio_agents.owner", default=None)
 
 
 class Call(Owner, Generic[T]):

@@ -134,6 +134,7 @@ class Database:
                 await trio.sleep(pause)
                 continue
             if held_by is not None:
+                self.recover_by(0)  # Its holder has died, maybe with effects standing.
                 await write(Change(seats=[(conversation, held_by)]))
             if (found := await write(sit)) is not False:
                 return found
@@ -145,7 +146,7 @@ class Database:
 
     async def _rows(self, condition: str, *parameters: object) -> list[tuple[CallRow, bool]]:
         def read(session: Session) -> list[tuple[CallRow, bool]]:
-            is_alive = cache(session.is_alive)
+            is_alive = cache(lambda owner: owner == self.driver.owner or session.is_alive(owner))
             statement = f"SELECT {COLUMNS} FROM trio_agents_calls WHERE {condition}"
             rows = map(CallRow._make, session.run(statement, *parameters))
             return [(row, row.owner is not None and is_alive(row.owner)) for row in rows]
@@ -180,6 +181,8 @@ class Database:
         )
 
         def take(session: Session) -> tuple[CallRow, Entries] | None:
+            if row.owner and not self.driver.keeps_lock and session.is_alive(row.owner):
+                return None  # It had only lost its connection, and is back.
             parameters = *changeable(ours), row.id, row.claim, row.updated
             [taken] = session.run_many(statement, [parameters])
             return (ours, _entries(row.id, session)) if taken else None

@@ -42,6 +42,8 @@ _CLOSE_SECONDS = 5.0
 def _close(writer: Writer, process: int) -> None:
     if process == os.getpid():
         writer.close()
+        if not threading.main_thread().is_alive():  # Python is exiting, and would not wait.
+            writer.join(_CLOSE_SECONDS)
 
 
 class DurableStore(Journaling):

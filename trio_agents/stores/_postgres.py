@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from typing import Any, TypeVar, Unpack
 
 from .._vocabulary.errors import CommitUnknownError, DefinitionError, FormatError, StoreError
@@ -68,10 +69,10 @@ class PostgresStore(DurableStore):
 
 
 class _Session:
-    def __init__(self, connection: psycopg.Connection[Any], restart_grace: float) -> None:
+    def __init__(self, connection: psycopg.Connection[Any], driver: "_Postgres") -> None:
         self.connection = connection
         self._cursor = connection.cursor()
-        self._restart_grace = restart_grace
+        self._driver = driver
 
     def run(self, statement: str, *parameters: object) -> list[Row]:
         cursor = self._cursor.execute(statement.replace("?", "%s"), parameters or None)
@@ -90,11 +91,12 @@ class _Session:
     def is_alive(self, owner: int) -> bool:
         [(alive,)] = self.run(
             "SELECT NOT pg_try_advisory_xact_lock_shared(?) OR EXISTS (SELECT FROM"
-            " trio_agents_owners WHERE id = ? AND seen < pg_postmaster_start_time()"
-            " AND now() < pg_postmaster_start_time() + make_interval(secs => ?))",
+            " trio_agents_owners, greatest(pg_postmaster_start_time(), ?::timestamptz) AS restart"
+            " WHERE id = ? AND seen < restart AND now() < restart + make_interval(secs => ?))",
             owner,
+            self._driver.reconnected,
             owner,
-            self._restart_grace,
+            self._driver.restart_grace,
         )
         return bool(alive)
 
@@ -140,7 +142,9 @@ class _Postgres:
     def __init__(self, settings: dict[str, Any], restart_grace: float) -> None:
         self.owner = new_id()
         self._settings = {**settings, "autocommit": True}
-        self._restart_grace = restart_grace
+        self.restart_grace = restart_grace
+        # What cut this store off may have cut off the others, even with no restart.
+        self.reconnected: datetime | None = None
         self._writer: _Session | None = None
         self._pool: ConnectionPool | None = None
         self._batch = self._last_landed = 0
@@ -162,22 +166,22 @@ class _Postgres:
     def _connected(self) -> _Session:
         if self._writer is not None and not self._writer.connection.closed:
             return self._writer
-        session = _Session(psycopg.connect(**self._settings), self._restart_grace)
+        session = _Session(psycopg.connect(**self._settings), self)
         try:
             session.run(_SERVER_SETTINGS)
             if self._pool is None:
                 _check_tables(session)
             # This waits for our earlier connection to end, so its last transaction is settled.
             session.run("SELECT pg_advisory_lock(?)", self.owner)
-            [(self._last_landed,)] = session.run(
+            [(self._last_landed, now)] = session.run(
                 "INSERT INTO trio_agents_owners VALUES (?, 0, now())"
-                " ON CONFLICT (id) DO UPDATE SET seen = now() RETURNING batch",
+                " ON CONFLICT (id) DO UPDATE SET seen = now() RETURNING batch, seen",
                 self.owner,
             )
         except BaseException:
             session.connection.close()
             raise
-        self._writer = session
+        self.reconnected, self._writer = self._writer and now, session
         self._pool = self._pool or ConnectionPool(
             kwargs=self._settings, min_size=0, max_size=READERS, reconnect_timeout=1, open=True
         )
@@ -225,7 +229,7 @@ class _Postgres:
         with self._explained():
             connection = self._pool.getconn(timeout=1)
             try:
-                return work(_Session(connection, self._restart_grace))
+                return work(_Session(connection, self))
             finally:
                 self._pool.putconn(connection)
 

@@ -116,7 +116,8 @@ class Writer:
             self._changed.notify()
 
     def join(self, seconds: float) -> None:
-        self._thread.join(seconds)
+        if threading.current_thread() is not self._thread:
+            self._thread.join(seconds)
 
     def _serve(self) -> None:
         pay_at = 0.0

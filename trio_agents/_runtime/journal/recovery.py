@@ -251,8 +251,7 @@ class Recoverer:
             calls.append(call)
             await call.live()
 
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(undo, name="trio_agents recovery")
+        await _for_each(iter([()]), undo, 1)  # In a task of its own, as `Call.live` must be.
         [call] = calls
         failure = one_error(call.errors, (), committed=False)
         if failure is not None and not isinstance(failure, errors.ClaimLostError):

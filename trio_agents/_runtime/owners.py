@@ -1,0 +1,40 @@
+"""What calls inside a call belong to."""
+
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from .conversations import PendingTurn
+from .undo import Effect
+
+if TYPE_CHECKING:
+    from .call import Call
+
+
+class Owner:
+    """What inner calls run in, and hand their effects and turns to: a call, or one of its tools.
+
+    A compensator's owner does not `adopt`, so calls that it makes commit by themselves.
+    """
+
+    def __init__(self, call: "Call[Any] | None", *, adopts: bool = True) -> None:
+        self._call = call
+        self.adopts = adopts
+        self.effects: list[Effect] = []
+        self.turns: list[PendingTurn] = []
+        self.running: set[Owner] = set()
+        self.open = True
+        self.stopped = False
+
+    @property
+    def call(self) -> "Call[Any]":
+        # A call holds no reference to itself, so that it is freed without the cycle collector.
+        return self._call or self  # type: ignore[return-value]
+
+    def stop(self) -> None:
+        """Reaches what runs inside at once, through any shield."""
+        self.stopped = True
+        for inner in list(self.running):
+            inner.stop()
+
+
+current_owner: ContextVar[Owner | None] = ContextVar("trio_agents.owner", default=None)
