@@ -11,6 +11,20 @@ from .._vocabulary.deltas import Delta, Finish, ToolCallDelta
 from .._vocabulary.errors import IncompleteResponseError
 from .._vocabulary.events import PartialThinking
 from .._vocabulary.json import loads, mend_surrogates
+from .._vocabulary.messages import Citation
+
+_decode_object = msgspec.json.Decoder(dict).decode
+
+
+def string(value: object) -> str:
+    """A field that must be a string, if it is there."""
+    if value is not None and type(value) is not str:
+        raise TypeError(f"a string is expected, not {type(value).__name__}")
+    return value or ""
+
+
+def citation(url: object, title: object, quote: object = None) -> Citation:
+    return Citation(string(url) or None, string(title) or None, string(quote) or None)
 
 
 class Decoder(ABC):
@@ -57,6 +71,21 @@ class Decoder(ABC):
         self.ended = True
         self.flush()
         self.out.append(self.finish or Finish())
+
+    def add_to_call(
+        self, index: int, arguments: object, id: object = "", name: object = "", extra: Any = None
+    ) -> None:
+        self.out.append(
+            ToolCallDelta(index, string(arguments), string(id), string(name), extra or None)
+        )
+
+    def read_object(self, data: bytes) -> dict[str, Any]:
+        fields: dict[str, Any]
+        try:
+            fields = _decode_object(data)
+        except (msgspec.DecodeError, UnicodeError):
+            fields = self.parse(data, dict)
+        return fields
 
     def parse(self, data: bytes, shape: Any) -> Any:
         """The slow way to read JSON that msgspec refused. Half surrogate pairs are mended later."""

@@ -62,7 +62,7 @@ def portable(messages: Iterable[Message], provider: str, rules: Rules) -> list[M
         if calls or results:
             repaired += _paired(calls, results)
             calls, results = [], []
-        if type(message) is AssistantMessage:
+        if type(message) is AssistantMessage and not _is_plain_text(message):
             own = message.provider == provider
             parts = _sendable(message, own)
             for at, part in enumerate(parts):
@@ -76,6 +76,13 @@ def portable(messages: Iterable[Message], provider: str, rules: Rules) -> list[M
         repaired.append(message)
     repaired += _paired(calls, results)
     return _in_turns(repaired, rules) if rules.strict_roles else repaired
+
+
+def _is_plain_text(message: AssistantMessage) -> bool:
+    """The usual answer, which needs no closer look."""
+    if len(message.parts) != 1 or message.interrupted or type(part := message.parts[0]) is not Text:
+        return False
+    return not (part.extra or part.text.isspace() or not part.text)
 
 
 def _sendable(message: AssistantMessage, own: bool) -> list[AssistantPart]:

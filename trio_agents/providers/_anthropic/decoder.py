@@ -5,12 +5,12 @@ from typing import Any
 import msgspec
 
 from ..._http.failures import error_from_body
-from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd, ToolCallDelta
+from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.events import PartialThinking, RawEvent
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.messages import Citation, ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
-from .._decoder import EventStreamDecoder
+from .._decoder import EventStreamDecoder, citation, string
 from .._encoding import Json, without_none
 
 _REASONS: dict[str, FinishReason] = {
@@ -67,12 +67,12 @@ class MessagesDecoder(EventStreamDecoder):
             elif delta is not None and delta.type == "thinking_delta":
                 append(PartialThinking(delta.thinking))
             elif data.strip() != b"[DONE]":
-                self._event(self.parse(data, dict))
+                self._event(self.read_object(data))
                 if self.ended:
                     return
 
     def whole(self, body: bytes) -> None:
-        message = self.parse(body, dict)
+        message = self.read_object(body)
         if message.get("error"):
             raise error_from_body(message)
         for index, block in enumerate(message["content"] or ()):
@@ -106,30 +106,29 @@ class MessagesDecoder(EventStreamDecoder):
         self.complete_bare_call()
         block = self._blocks[index] = _Block(fields)
         if block.kind == "text" and fields.get("text"):
-            self.out.append("".join([fields["text"]]))
+            self.out.append(string(fields["text"]))
         elif block.kind == "thinking" and fields.get("thinking"):
-            self.out.append(PartialThinking("".join([fields["thinking"]])))
+            self.out.append(PartialThinking(string(fields["thinking"])))
         elif block.kind == "tool_use":
             arguments = dumps(fields["input"]).decode() if fields.get("input") else ""
             block.pieces.append(arguments)
             extra = without_none({key: fields.get(key) for key in ("caller", "toolset_name")})
             if extra.get("caller") == {"type": "direct"}:
                 del extra["caller"]
-            id = fields.get("id") or ""
-            self.out.append(ToolCallDelta(index, arguments, id, fields["name"], extra or None))
+            self.add_to_call(index, arguments, fields.get("id"), fields["name"], extra)
 
     def _delta(self, event: Json) -> None:
         index, delta = event["index"], event["delta"]
         match delta["type"]:
             case "text_delta":
-                self.out.append("".join([delta["text"]]))
+                self.out.append(string(delta["text"]))
             case "thinking_delta":
-                self.out.append(PartialThinking("".join([delta["thinking"]])))
+                self.out.append(PartialThinking(string(delta["thinking"])))
             case "input_json_delta":
                 block = self._blocks[index]
-                block.pieces.append(piece := delta["partial_json"])
+                block.pieces.append(piece := string(delta["partial_json"]))
                 if piece and block.kind == "tool_use":
-                    self.out.append(ToolCallDelta(index, piece))
+                    self.add_to_call(index, piece)
             case "signature_delta":
                 self._blocks[index].pieces.append(delta["signature"])
             case "citations_delta":
@@ -149,7 +148,7 @@ class MessagesDecoder(EventStreamDecoder):
             extra = {"citations": wanted_back} if wanted_back else None
             self.out.append(TextEnd(tuple(map(_citation, block.citations)), extra))
         elif block.kind == "thinking":
-            self.out.append(ThinkingEnd(joined or fields.get("signature") or None))
+            self.out.append(ThinkingEnd(joined or string(fields.get("signature")) or None))
         elif block.kind == "redacted_thinking":
             self.out.append(ThinkingEnd(extra={"data": fields["data"]}))
         elif block.kind == "tool_use":
@@ -176,7 +175,7 @@ class MessagesDecoder(EventStreamDecoder):
 
 def _citation(cited: Json) -> Citation:
     title = cited.get("title") or cited.get("document_title")
-    return Citation(cited.get("url") or cited.get("source"), title, cited.get("cited_text"))
+    return citation(cited.get("url") or cited.get("source"), title, cited.get("cited_text"))
 
 
 def _usage(usage: Json) -> Usage:

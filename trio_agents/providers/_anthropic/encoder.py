@@ -153,8 +153,8 @@ def _drop_unanswered_server_calls(turns: Sequence[Json], open_turns: int) -> Non
         blocks = turn["content"]
         if turn["role"] != "assistant" or (len(blocks) == 1 and "text" in blocks[0]):
             continue
-        answered.update([block["tool_use_id"] for block in blocks if "tool_use_id" in block])
-        calls = {block["id"] for block in blocks if block.get("type") in _SERVER_CALLS}
+        answered.update([str(block["tool_use_id"]) for block in blocks if "tool_use_id" in block])
+        calls = {str(block.get("id")) for block in blocks if block.get("type") in _SERVER_CALLS}
         if age >= open_turns and not calls <= answered:
             turn["content"] = [
                 {key: value for key, value in block.items() if key != "citations"}

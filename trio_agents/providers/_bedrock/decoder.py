@@ -6,13 +6,13 @@ from typing import Any
 import msgspec
 
 from ..._http.failures import error_from_body
-from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd, ToolCallDelta
+from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.errors import ModelError
 from ..._vocabulary.events import PartialThinking, RawEvent
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.messages import Citation, ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
-from .._decoder import Decoder
+from .._decoder import Decoder, citation, string
 from .._encoding import Json
 from .frames import FrameDecoder, text_headers
 
@@ -89,7 +89,7 @@ class ConverseDecoder(Decoder):
         headers = text_headers(raw_headers)
         if headers.get(":message-type", "event") != "event":
             raise _error(headers, payload)
-        kind, event = headers.get(":event-type"), self.parse(payload or b"{}", dict)
+        kind, event = headers.get(":event-type"), self.read_object(payload or b"{}")
         index = event.get("contentBlockIndex", 0)
         match kind:
             case "contentBlockDelta":
@@ -106,7 +106,7 @@ class ConverseDecoder(Decoder):
                 self._raw({kind: event})
 
     def whole(self, body: bytes) -> None:
-        response = self.parse(body, dict)
+        response = self.read_object(body)
         for index, block in enumerate(response["output"]["message"]["content"]):
             for delta in self._as_stream(index, block):
                 self._delta(index, delta)
@@ -138,20 +138,20 @@ class ConverseDecoder(Decoder):
         block = self._blocks[index] = _Block(start)
         if block.is_our_call:
             call = start["toolUse"]
-            self.out.append(ToolCallDelta(index, "", call["toolUseId"], call["name"]))
+            self.add_to_call(index, "", call["toolUseId"], call["name"])
 
     def _delta(self, index: int, delta: Json) -> None:
         block = self._blocks.get(index) or self._blocks.setdefault(index, _Block({}))
         if "text" in delta:
-            self.out.append("".join([delta["text"]]))
+            self.out.append(string(delta["text"]))
         elif "toolUse" in delta:
             block.pieces.append(piece := delta["toolUse"].get("input") or "")
             if piece and block.is_our_call:
-                self.out.append(ToolCallDelta(index, piece))
+                self.add_to_call(index, piece)
         elif reasoning := delta.get("reasoningContent"):
             block.reasoning = block.reasoning or {"signature": [], "redactedContent": []}
             if reasoning.get("text"):
-                self.out.append(PartialThinking("".join([reasoning["text"]])))
+                self.out.append(PartialThinking(string(reasoning["text"])))
             for key in reasoning.keys() & block.reasoning.keys():
                 block.reasoning[key].append(reasoning[key] or "")
         elif "citation" in delta:
@@ -177,6 +177,7 @@ class ConverseDecoder(Decoder):
     def _provider_block(self, block: _Block) -> None:
         whole = block.start
         if call := whole.get("toolUse"):
+            call["name"] = string(call["name"])
             try:
                 call["input"] = loads("".join(block.pieces) or "{}")
             except ValueError:  # The token limit cut it off.
@@ -204,7 +205,7 @@ class ConverseDecoder(Decoder):
 def _citation(cited: Json) -> Citation:
     url = cited.get("location", {}).get("web", {}).get("url") or cited.get("source")
     quote = "".join([source.get("text", "") for source in cited.get("sourceContent") or ()])
-    return Citation(url, cited.get("title"), quote or None)
+    return citation(url, cited.get("title"), quote or None)
 
 
 def _error(headers: dict[str, str], payload: bytes) -> ModelError:

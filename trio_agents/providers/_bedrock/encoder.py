@@ -186,7 +186,7 @@ class _Blocks:
                     blocks.append({"reasoningContent": {"reasoningText": signed}})
             else:
                 blocks.append(block := dict(part.data))  # type: ignore[union-attr]
-                if "toolUse" in block:
+                if block.get("toolUse"):
                     self.tool_names[block["toolUse"]["name"]] = None
         return blocks
 

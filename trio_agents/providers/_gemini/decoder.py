@@ -7,13 +7,13 @@ from typing import Any
 import msgspec
 
 from ..._http.failures import error_from_body
-from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd, ToolCallDelta
+from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.errors import AuthenticationError, ModelError
 from ..._vocabulary.events import PartialThinking, RawEvent
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.messages import Citation, ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
-from .._decoder import EventStreamDecoder
+from .._decoder import EventStreamDecoder, citation, string
 from .._encoding import Json, without_none
 from .encoder import SIGNATURE
 
@@ -117,7 +117,7 @@ class GeminiDecoder(EventStreamDecoder):
         if grounding := candidate.grounding_metadata:
             for chunk in grounding.get("groundingChunks") or ():
                 for source in chunk.values():
-                    cited = Citation(source.get("uri"), source.get("title"), source.get("text"))
+                    cited = citation(source.get("uri"), source.get("title"), source.get("text"))
                     self._citations[cited] = None
             self._raw({"groundingMetadata": grounding})
         if recited := candidate.citation_metadata:
@@ -134,22 +134,22 @@ class GeminiDecoder(EventStreamDecoder):
         if self._text_extra is not None:  # Signed text may not be joined to what follows.
             self.out.append(TextEnd(extra=self._text_extra))
             self._text_extra = None
-        signature = part.get(SIGNATURE)
+        signature = string(part.get(SIGNATURE)) or None
         if call := part.get("functionCall"):
             id, arguments = call.get("id"), dumps(call.get("args") or {}).decode()
             extra = without_none({"id": id, SIGNATURE: signature}) or None
-            self.out.append(ToolCallDelta(self._calls, arguments, id or "", call["name"], extra))
+            self.add_to_call(self._calls, arguments, id, call["name"], extra)
             self._calls += 1
         elif "text" not in part and part.keys() - {"thought", SIGNATURE}:
             self.out.append(ProviderPart(part))
             self._raw(part)
         elif part.get("thought"):
-            self.out.append(PartialThinking("".join([part.get("text", "")])))
+            self.out.append(PartialThinking(string(part.get("text", ""))))
             if signature:
                 self.out.append(ThinkingEnd(signature))
         else:
             if part.get("text"):
-                self.out.append("".join([part["text"]]))
+                self.out.append(string(part["text"]))
             self._text_extra = {SIGNATURE: signature} if signature else None
 
     def close(self) -> None:

@@ -3,12 +3,12 @@
 import msgspec
 
 from ..._http.failures import error_from_body
-from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd, ToolCallDelta
+from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.errors import IncompleteResponseError
 from ..._vocabulary.events import PartialThinking, RawEvent
-from ..._vocabulary.messages import Citation, ProviderPart
+from ..._vocabulary.messages import ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
-from .._decoder import EventStreamDecoder
+from .._decoder import EventStreamDecoder, citation, string
 from .._encoding import Json
 
 _REASONS: dict[str, FinishReason | None] = {
@@ -68,12 +68,12 @@ class ResponsesDecoder(EventStreamDecoder):
             elif event.type in _THINKING:
                 self._think(event.delta)
             elif data.strip() != b"[DONE]":
-                self._event(self.parse(data, dict))
+                self._event(self.read_object(data))
                 if self.ended:
                     return
 
     def whole(self, body: bytes) -> None:
-        response = self.parse(body, dict)
+        response = self.read_object(body)
         if not response.get("error") and "output" not in response:
             raise ValueError("it has no output")
         self._end(response, "completed")
@@ -86,7 +86,7 @@ class ResponsesDecoder(EventStreamDecoder):
         elif kind == _TEXT:
             self._say(event["delta"])
         elif kind in _THINKING:
-            self._think("".join([event["delta"]]))
+            self._think(string(event["delta"]))
         elif kind == "response.output_item.added":
             if event["item"]["type"] == "function_call":
                 self._start_call(event["item"], event.get("output_index"))
@@ -106,7 +106,7 @@ class ResponsesDecoder(EventStreamDecoder):
 
     def _say(self, text: str) -> None:
         self._said = True
-        self.out.append("".join([text]))
+        self.out.append(string(text))
 
     def _think(self, text: str) -> None:
         self._thought = True
@@ -124,7 +124,7 @@ class ResponsesDecoder(EventStreamDecoder):
                 self._think("".join(texts))
             self._thought = False
             extra = {"summary": [], **_fields(item, "id", "summary", "content")}
-            self.out.append(ThinkingEnd(item.get("encrypted_content"), extra))
+            self.out.append(ThinkingEnd(string(item.get("encrypted_content")) or None, extra))
         elif item["type"] == "function_call":
             self._end_call(item, index)
         else:
@@ -143,7 +143,7 @@ class ResponsesDecoder(EventStreamDecoder):
             for note in block.get("annotations") or ():
                 if note.get("type", "").endswith("citation"):
                     title = note.get("title") or note.get("filename")
-                    citations.append(Citation(note.get("url"), title))
+                    citations.append(citation(note.get("url"), title))
                 else:
                     self._raw(note)
         if self._said:
@@ -164,12 +164,12 @@ class ResponsesDecoder(EventStreamDecoder):
                 self._positions[key] = position
         extra = _fields(item, "id", "namespace", "caller")
         self._calls.append((extra, []))
-        self.out.append(ToolCallDelta(position, "", call_id, item.get("name") or "", extra or None))
+        self.add_to_call(position, "", call_id, item.get("name"), extra)
         return position
 
     def _arguments(self, position: int, piece: str) -> None:
-        self._calls[position][1].append(piece)
-        self.out.append(ToolCallDelta(position, piece))
+        self._calls[position][1].append(string(piece))
+        self.add_to_call(position, piece)
 
     def _end_call(self, item: Json, index: int | None) -> None:
         position = self._position(item.get("call_id"), item.get("id"), index)
@@ -182,7 +182,7 @@ class ResponsesDecoder(EventStreamDecoder):
         if rest or extra != known:
             pieces.append(rest)
             id, name = item.get("call_id") or "", item.get("name") or ""
-            self.out.append(ToolCallDelta(position, rest, id, name, extra or None))
+            self.add_to_call(position, rest, id, name, extra)
 
     def _end(self, response: Json, status: str) -> None:
         if response.get("error"):
