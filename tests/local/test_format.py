@@ -13,7 +13,6 @@ from trio_agents import (
     DefinitionError,
     Image,
     ModelSettings,
-    OutputSpec,
     SystemMessage,
     ToolCall,
     ToolResultMessage,
@@ -21,7 +20,7 @@ from trio_agents import (
     UnsupportedFeatureError,
     UserMessage,
 )
-from trio_agents.providers._local.grammar import grammar_for
+from trio_agents.providers._local.grammar import grammar_for, has_had_its_rounds
 from trio_agents.providers._local.parser import CallParser
 from trio_agents.providers._local.template import render
 
@@ -98,21 +97,23 @@ def test_a_users_image_is_refused():
         render([UserMessage(Image(b"x", "image/png"))], [], wants_json=False)
 
 
-@pytest.mark.parametrize(("status", "may_call"), [("ok", False), ("error", True)])
-def test_a_typed_answer_must_follow_calls_that_succeeded(status, may_call):
-    messages = [ToolResultMessage("1", "book", "", status), ToolResultMessage("2", "pay", "")]
-    request = ChatRequest(messages, tools=TOOLS, output=OutputSpec("Trip", {}))
-    assert ("tool_call" in grammar_for(request)) == may_call
-
-
-@pytest.mark.parametrize(("second", "may_call"), [("Oslo", False), ("Rome", True)])
-def test_a_model_that_repeats_its_calls_must_answer(second, may_call):
+@pytest.mark.parametrize(
+    ("rounds", "limit", "must_answer"),
+    [
+        ([], 1, False),
+        ([["ok", "error"]], 1, True),
+        ([["ok", "ok"]], 2, False),
+        ([["error", "error"]], 1, False),
+        ([["error"], ["error"]], 5, True),
+    ],
+)
+def test_when_the_model_must_answer(rounds, limit, must_answer):
     messages = [UserMessage("Go")]
-    for city in ("Oslo", second):
-        call = AssistantMessage([ToolCall("1", "book", {"city": city})])
-        messages += call, ToolResultMessage("1", "book", "Full.", "error")
-    assert ("tool_call" in grammar_for(ChatRequest(messages, tools=TOOLS))) == may_call
-    assert "tool_call" in grammar_for(ChatRequest([*messages, UserMessage("Again")], tools=TOOLS))
+    for statuses in rounds:
+        messages.append(AssistantMessage([ToolCall("1", "book")]))
+        messages += [ToolResultMessage("1", "book", "", status) for status in statuses]
+    assert has_had_its_rounds(messages, limit) == must_answer
+    assert not has_had_its_rounds([*messages, UserMessage("Again")], limit)
 
 
 def test_tool_choice_narrows_the_grammar():

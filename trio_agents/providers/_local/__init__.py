@@ -11,9 +11,10 @@ from attrs import evolve
 from ..._models.output_modes import OutputMode, without_output_schema
 from ..._vocabulary.chunks import ChatChunk
 from ..._vocabulary.deltas import Delta, Finish, Origin
+from ..._vocabulary.errors import DefinitionError
 from ..._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings, Usage
 from .engine import Engine, Replies
-from .grammar import grammar_for, offered_tools
+from .grammar import grammar_for, has_had_its_rounds, offered_tools
 from .parser import CallParser
 from .template import render
 
@@ -42,7 +43,8 @@ class LocalModel:
 
     `name` is a Hugging Face repository or a folder. Entering the model, or else its first request,
     downloads and loads it, and tells of that on stderr unless `progress=False`. Leaving frees its
-    memory. Requests take turns, and cancelling one stops its generation.
+    memory. Requests take turns, and cancelling one stops its generation. After `tool_rounds`
+    rounds in which a tool succeeded, the model must answer.
     """
 
     output_mode: OutputMode = "native"
@@ -52,8 +54,12 @@ class LocalModel:
         name: str | PathLike[str] = DEFAULT_MODEL,
         *,
         settings: ModelSettings | None = None,
+        tool_rounds: int = 1,
         progress: bool = True,
     ) -> None:
+        if tool_rounds < 1:
+            raise DefinitionError("tool_rounds must be 1 or more")
+        self._tool_rounds = tool_rounds
         self.name = fspath(name)
         self.settings = settings or NO_SETTINGS
         self._engine = Engine(self.name, progress=progress)
@@ -81,7 +87,11 @@ class LocalModel:
     @asynccontextmanager
     async def stream(self, request: ChatRequest) -> AsyncIterator[AsyncIterator[ChatChunk]]:
         """Ask for a stream. Entry waits for the first chunk, and leaving stops the generation."""
-        request = evolve(request, settings=self.settings | request.settings)
+        settings = self.settings | request.settings
+        is_free = settings.tool_choice in (None, "auto")
+        if is_free and has_had_its_rounds(request.messages, self._tool_rounds):
+            settings = evolve(settings, tool_choice="none")
+        request = evolve(request, settings=settings)
         parser = CallParser(
             has_tools=bool(offered_tools(request)), json_answer=request.output is not None
         )

@@ -2,14 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any
 
 from ..._vocabulary.errors import DefinitionError
-from ..._vocabulary.messages import AssistantMessage, ToolResultMessage, UserMessage
+from ..._vocabulary.messages import Message, ToolResultMessage, UserMessage
 from ..._vocabulary.requests import ChatRequest, ToolSpec
 from .template import CLOSE_CALLS, OPEN_CALLS
 
+_FAILED_ROUNDS = 2
 # An answer that began with a tag would be a call, or a result that the model made up.
 _PROSE = r"\s?[^<\s](?s:.*)"
 # Free whitespace lets a small model pad for ever. `lenient` skips keywords that have no grammar.
@@ -21,26 +22,20 @@ _JSON_STYLE = {
 }
 
 
-def _must_answer(request: ChatRequest) -> bool:
-    """Whether, left to choose, a small model would repeat its calls for ever."""
-    turn = takewhile(lambda message: type(message) is not UserMessage, reversed(request.messages))
-    rounds: list[object] = []
-    statuses = set()
-    for message in turn:
-        if isinstance(message, AssistantMessage):
-            rounds.append([(call.name, call.arguments) for call in message.tool_calls])
-        elif isinstance(message, ToolResultMessage) and not rounds:
-            statuses.add(message.status)
-    # It cannot tell the JSON of a typed answer from that of a call.
-    typed_answer_is_due = request.output is not None and statuses == {"ok"}
-    return typed_answer_is_due or (len(rounds) > 1 and rounds[0] == rounds[1])
+def has_had_its_rounds(messages: Sequence[Message], tool_rounds: int) -> bool:
+    """Whether the model must answer now. Left to choose, a small one books the same trip again."""
+    turn = takewhile(lambda message: type(message) is not UserMessage, reversed(messages))
+    worked = [
+        any(isinstance(result, ToolResultMessage) and result.status == "ok" for result in results)
+        for kind, results in groupby(turn, type)
+        if kind is ToolResultMessage
+    ]
+    return worked.count(True) >= tool_rounds or worked.count(False) >= _FAILED_ROUNDS
 
 
 def offered_tools(request: ChatRequest) -> Sequence[ToolSpec]:
-    """The tools that the model may call now."""
+    """The tools that `tool_choice` leaves."""
     choice = request.settings.tool_choice
-    if choice in (None, "auto") and _must_answer(request):
-        return ()
     if choice in (None, "auto", "required"):
         return request.tools
     named = [tool for tool in request.tools if tool.name == choice]
