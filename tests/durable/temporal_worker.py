@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import trio
 
+from tests.durable.temporal_workflows import TwoCalls
 from tests.durable.world import Booking, Place, World, booking, by_round
 from trio_agents import Agent, ModelError, Park, tool
 from trio_agents.temporal import serve
@@ -24,7 +25,7 @@ async def main(address, folder, dsn):
         return "paid"
 
     async def park(request):
-        return Park()
+        return Park(expires_in=1) if request.call.arguments["name"] == "asks-late" else Park()
 
     def second_round(request):
         name = request.messages[0].text
@@ -49,6 +50,7 @@ async def main(address, folder, dsn):
             connect=address,
             task_queue="agents",
             outputs={"trips": Booking},
+            workflows=[TwoCalls],
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=1),
         )
 

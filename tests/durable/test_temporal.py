@@ -157,6 +157,21 @@ async def test_cancelling_a_parked_call_undoes_it(fleet):
 
 
 @on_asyncio
+async def test_a_call_that_nobody_approves_in_time_is_undone(fleet):
+    with pytest.raises(WorkflowFailureError) as caught:
+        await (await fleet.start("asks-late")).result()
+    assert (caught.value.cause.type, fleet.standing("asks-late")) == ("ApprovalExpired", [])
+
+
+@on_asyncio
+async def test_a_workflow_of_ones_own_makes_calls(fleet):
+    client = await Client.connect(fleet.address)
+    items = await client.execute_workflow("TwoCalls", id="own", task_queue="agents")
+    assert items == ["own-1", "own-2"]
+    assert len(fleet.standing("own")) == 4
+
+
+@on_asyncio
 async def test_a_lost_workers_calls_resume_or_are_cancelled_on_another(fleet):
     resumed, cancelled = await fleet.start("slow-resumed"), await fleet.start("slow-lost")
     fleet.lose_worker()

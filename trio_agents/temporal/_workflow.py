@@ -98,7 +98,12 @@ async def run_agent(
                 if name == RUN:
                     cancellation = error
                     handle.cancel()
-        outcome: Outcome = handle.result()
+        try:
+            outcome: Outcome = handle.result()
+        except ActivityError as error:
+            if cancellation is None or _is_final(error):
+                raise
+            raise cancellation from error  # If its worker was lost, the activity has timed out.
         if cancellation is not None and outcome.reply is None:
             raise cancellation
         return outcome
@@ -110,13 +115,18 @@ async def run_agent(
             order = replace(order, decisions=decisions, parked_at=outcome.parked_at)
         return outcome.reply
     except (Exception, asyncio.CancelledError) as error:
-        cause = error.cause if isinstance(error, ActivityError) else None
-        if isinstance(cause, ApplicationError) and cause.non_retryable:
-            raise  # The worker saw the call to its end.
+        if _is_final(error):
+            raise
         # It may be parked, or its worker lost: it may even have committed.
         if reply := (await execute(ABANDON, order, RetryPolicy())).reply:
             return reply
         raise
+
+
+def _is_final(error: BaseException) -> bool:
+    """Whether a worker saw the call to its end."""
+    cause = error.cause if isinstance(error, ActivityError) else None
+    return isinstance(cause, ApplicationError) and cause.non_retryable
 
 
 async def _decide(parked: Outcome, approver: Approver | None) -> dict[str, bool]:
