@@ -205,8 +205,10 @@ async def test_two_users_of_one_index_see_each_others_writes(new_index):
 async def test_another_embedder_is_refused(new_index):
     with pytest.raises(StoreError):
         await new_index(create=False).__aenter__()
-    async with new_index():
-        pass
+    async with new_index(WordEmbedder("early")) as early, new_index() as index:
+        await index.upsert(PASSAGES)
+        with pytest.raises(FormatError, match="not 'early'"):
+            await early.upsert(PASSAGES)
     with pytest.raises(FormatError, match="built with the embedder 'words', not 'other'"):
         await new_index(WordEmbedder("other")).__aenter__()
 
@@ -214,6 +216,7 @@ async def test_another_embedder_is_refused(new_index):
 async def test_newer_foreign_and_damaged_files_are_refused_and_left_alone(new_index):
     async with new_index() as index:
         path = index.path
+    assert path.stat().st_mode & 0o077 == 0
     for statement, message in [
         ("UPDATE rag_settings SET value = '2' WHERE name = 'format'", "format 2"),
         ("DROP TABLE rag_settings", "not an index"),

@@ -120,6 +120,22 @@ async def test_files_as_people_save_them_give_the_same_passages(folder, index, t
     assert await held(index) == [(name, None, "Rules", f"{text}\n\nEnd") for name in sorted(files)]
 
 
+async def test_a_guessed_code_page_is_reported_and_can_be_named(folder, index):
+    filled(folder, {"a.txt": "25°C ½ µm".encode("cp1252"), "b.txt": "返品"})
+    assert (await rag.ingest(folder, index)).warnings.keys() == {"a.txt"}
+    assert not (await rag.ingest(folder, index, code_page="windows-1252")).warnings
+    assert sorted(texts(await everything(index))) == ["25°C ½ µm", "返品"]
+    with pytest.raises(DefinitionError, match="code page 'klingon'"):
+        await rag.ingest(folder, index, code_page="klingon")
+
+
+async def test_untidy_files_lose_nothing_but_what_cannot_be_seen(folder, index):
+    files = {"a.txt": "one\xa0two  \ncafe\u0301", "b.html": "<title>T</title><p>in</html><p>after"}
+    await rag.ingest(filled(folder, files), index)
+    expected = [("a.txt", None, None, "one two\ncafé"), ("b.html", None, "T", "in\n\nafter")]
+    assert await held(index) == expected
+
+
 async def test_passages_fit_the_embedder_and_lose_nothing(folder, new_index):
     class Limited(WordEmbedder):
         async def token_limit(self):

@@ -63,8 +63,10 @@ class Tables(Protocol):
     def settings(self) -> dict[str, str]:
         """Empty if the tables are not there."""
 
-    def create(self, settings: Mapping[str, str]) -> None: ...
-    def set_dimensions(self, dimensions: int) -> None: ...
+    def create(self) -> None: ...
+    def record(self, settings: Mapping[str, str]) -> None:
+        """Add settings. `dimensions` comes before the first vectors."""
+
     def insert(self, rows: Sequence[Row], vectors: Mapping[bytes, Vector]) -> None: ...
     def delete(self, ids: Sequence[str] | None, conditions: Conditions) -> int: ...
     def delete_documents(self, collection: str, paths: Sequence[str]) -> None: ...
@@ -148,7 +150,8 @@ class Index(ABC):
     async def _open(self) -> None:
         def set_up(tables: Tables) -> dict[str, str]:
             if not tables.settings():  # Another process may have come first.
-                tables.create({"format": str(FORMAT_VERSION), "embedder": self.embedder.name})
+                tables.create()
+                tables.record({"format": str(FORMAT_VERSION)})
             return tables.settings()
 
         if self._ready:
@@ -157,22 +160,29 @@ class Index(ABC):
         if not settings and not self._create:
             raise FormatError(f"{self!r} holds no index")
         settings = settings or await self._transact(set_up, write=True)
+        self._check(settings)
+        self._ready = True
+
+    def _check(self, settings: Mapping[str, str]) -> None:
         if settings.get("format") != str(FORMAT_VERSION):
             raise FormatError(
                 f"{self!r} has format {settings.get('format')}, "
                 f"and this release reads only format {FORMAT_VERSION}"
             )
-        if settings.get("embedder") != self.embedder.name:
+        # It is recorded with the first vectors, so a mistyped name does not spoil a new index.
+        if "embedder" not in settings:
+            return
+        if settings["embedder"] != self.embedder.name:
             raise FormatError(
-                f"{self!r} was built with the embedder {settings.get('embedder')!r}, not "
+                f"{self!r} was built with the embedder {settings['embedder']!r}, not "
                 f"{self.embedder.name!r}; use that one, or build a new index"
             )
-        self._ready = True
+        self._dimensions = int(settings["dimensions"])
 
     def _fits(self, tables: Tables, vector: Vector) -> bool:
         """Whether the index has had vectors yet. Raises if they are of another size."""
-        if self._dimensions is None and (stored := tables.settings().get("dimensions")):
-            self._dimensions = int(stored)
+        if self._dimensions is None:
+            self._check(tables.settings())
         if self._dimensions not in (None, len(vector)):
             raise FormatError(
                 f"{self!r} holds vectors of {self._dimensions} dimensions, "
@@ -242,7 +252,7 @@ class Index(ABC):
             if not all([self._fits(tables, vector) for vector in sizes.values()]):  # noqa: C419
                 if len(sizes) > 1:
                     raise ModelError(f"the embedder gave vectors of the sizes {sorted(sizes)}")
-                tables.set_dimensions(*sizes)
+                tables.record({"embedder": self.embedder.name, "dimensions": str(*sizes)})
             latest = {row.id: row for row in rows}
             tables.delete_documents(collection, replaced)
             tables.delete(list(latest), {})

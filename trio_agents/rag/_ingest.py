@@ -5,7 +5,6 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +13,14 @@ from attrs import Factory, define, evolve, frozen
 
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.json import dumps
-from .._vocabulary.results import Content
 from ._concurrency import gather
 from ._embedding import TokenLimit
 from ._filters import attributes_of, checked_text
 from ._index import Document, Index
 from ._injection import estimate_tokens
+from ._readers import READERS, ReadOptions, UnreadableError, read_outline
 from ._retrieval import require_positive
+from ._splitting import Splitter
 
 MAX_FILE_BYTES = 50_000_000
 _FEWEST_TOKENS = 16
@@ -36,7 +36,8 @@ class IngestReport:
     """What `ingest` has done, by each file's path within the folder.
 
     `skipped` gives the cause for each file that could not be read, and `warnings` for each that
-    was read in part. `ignored` files are of other types. Of `total` files, `done` are dealt with.
+    was read in part, or by a guess. `ignored` files are of other types.
+    Of `total` files, `done` are dealt with.
     """
 
     total: int = 0
@@ -70,12 +71,11 @@ class _Folder:
     """The blocking side of one run."""
 
     def __init__(
-        self, folder: str | os.PathLike[str], metadata: Mapping[str, Any], max_bytes: int
+        self, folder: str | os.PathLike[str], metadata: Mapping[str, Any], options: ReadOptions
     ) -> None:
         self.root = Path(folder).expanduser().resolve()
         self.name = _printable(str(self.root))
-        self._metadata, self._max_bytes = metadata, max_bytes
-        self._readers = import_module("._readers", __package__)
+        self._metadata, self._options = metadata, options
         self.files: dict[str, str] = {}
         self.ignored: list[str] = []
         self.closed: dict[str, str] = {}
@@ -98,7 +98,7 @@ class _Folder:
                     self.closed[self._relative(path)] = "it is a link to a folder"
             for name in sorted(name for name in names if not _is_hidden(parent, name)):
                 path = os.path.join(parent, name)
-                if Path(name).suffix.lower() in self._readers.READERS:
+                if Path(name).suffix.lower() in READERS:
                     self.files[self._relative(path)] = path
                 else:
                     self.ignored.append(self._relative(path))
@@ -111,38 +111,31 @@ class _Folder:
     def _bytes_of(self, path: str) -> bytes:
         file = Path(os.path.realpath(self.files[path]))
         if not file.is_relative_to(self.root):
-            raise self._readers.UnreadableError("it is a link to a file outside the folder")
+            raise UnreadableError("it is a link to a file outside the folder")
         status = file.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise self._readers.UnreadableError("it is not a regular file")
-        if status.st_size > self._max_bytes:
-            raise self._readers.UnreadableError(
-                f"it is too large: {status.st_size:,} bytes, and the limit is {self._max_bytes:,}"
-            )
+            raise UnreadableError("it is not a regular file")
+        if status.st_size > self._options.max_bytes:
+            raise self._options.too_large()
         return file.read_bytes()
 
     def read(self, path: str, stored: str | None, limit: TokenLimit) -> _Read:
-        from ._splitting import Splitter
-
         try:
             data = self._bytes_of(path)
             digest = hashlib.sha256(data)
-            digest.update(dumps([_READING_VERSION, limit.tokens, sorted(self._metadata.items())]))
+            settings = _READING_VERSION, limit.tokens, self._options.code_page
+            digest.update(dumps([settings, sorted(self._metadata.items())]))
             if (version := digest.hexdigest()[:32]) == stored:
                 return _Read(path)
-            outline = self._readers.read(data, Path(path).suffix, self._max_bytes)
-        except self._readers.UnreadableError as error:
+            outline = read_outline(data, Path(path).suffix, self._options)
+        except UnreadableError as error:
             return _Read(path, failure=str(error))
         except OSError as error:
             return _Read(path, failure=f"it cannot be read ({error.strerror})")
-        passages: list[Content] = [
-            *Splitter(limit).passages(outline.sections, path, self._metadata)
-        ]
+        passages = list(Splitter(limit).passages(outline.sections, path, self._metadata))
         if not passages and stored is None:
             return _Read(path, warning="it has no text")
-        pages = ", ".join(map(str, outline.gaps))
-        warning = f"these pages are scanned, and were left out: {pages}" if pages else None
-        return _Read(path, Document(path, version, passages), warning=warning)
+        return _Read(path, Document(path, version, passages), warning=outline.warning)
 
 
 def _is_hidden(parent: str, name: str) -> bool:
@@ -167,14 +160,16 @@ async def ingest(
     metadata: Mapping[str, Any] | None = None,
     collection: str | None = None,
     passage_tokens: int = 256,
+    code_page: str | None = None,
     max_file_bytes: int = MAX_FILE_BYTES,
     progress: Callable[[IngestReport], object] | None = None,
 ) -> IngestReport:
     """Index a folder's documents, and remove those that have been deleted from it since.
 
     Every passage gets `metadata`. The index knows the folder by its absolute path, or by
-    `collection`. `progress` is called on the loop as files are done. However it is stopped,
-    each document is wholly old or wholly new, and the next run goes on from there.
+    `collection`. `code_page` is that of files which are not Unicode; by default it is detected.
+    `progress` is called on the loop as files are done. However it is stopped, each document is
+    wholly old or wholly new, and the next run goes on from there.
     """
     require_positive(max_file_bytes=max_file_bytes)
     if passage_tokens < _FEWEST_TOKENS:
@@ -182,7 +177,8 @@ async def ingest(
     metadata = dict(metadata or {})
     if taken := {"heading", "page", "source"} & attributes_of(metadata, None).keys():
         raise DefinitionError(f"ingest sets the metadata {sorted(taken)} itself")
-    source = await trio.to_thread.run_sync(_Folder, folder, metadata, max_file_bytes)
+    options = ReadOptions(max_file_bytes, code_page)
+    source = await trio.to_thread.run_sync(_Folder, folder, metadata, options)
     name = source.name if collection is None else checked_text(collection, "collection")
     stored = await index._versions(name)
     report = IngestReport(len(source.files), ignored=source.ignored, skipped=dict(source.closed))

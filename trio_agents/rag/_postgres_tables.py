@@ -83,7 +83,7 @@ class PostgresTables:
             return dict(self._execute("SELECT name, value FROM {settings}").fetchall())
         return {}
 
-    def create(self, settings: Mapping[str, str]) -> None:
+    def create(self) -> None:
         self._execute("SELECT pg_advisory_xact_lock(hashtext('trio_agents.rag'))")
         self._execute("CREATE EXTENSION IF NOT EXISTS vector")
         [(version,)] = self._execute("SELECT extversion FROM pg_extension WHERE extname = 'vector'")
@@ -91,10 +91,14 @@ class PostgresTables:
             raise StoreError(f"an index needs pgvector 0.8 or later, not {version}")
         for statement in _SCHEMA:
             self._execute(statement)
+
+    def record(self, settings: Mapping[str, str]) -> None:
         for setting in settings.items():
             self._execute("INSERT INTO {settings} VALUES (%s, %s)", *setting)
+        if "dimensions" in settings:
+            self._add_vectors(int(settings["dimensions"]))
 
-    def set_dimensions(self, dimensions: int) -> None:
+    def _add_vectors(self, dimensions: int) -> None:
         if dimensions > MAX_DIMENSIONS:
             raise StoreError(f"pgvector indexes {MAX_DIMENSIONS} dimensions, not {dimensions}")
         self._execute(f"ALTER TABLE {{passages}} ADD vector halfvec({dimensions}) NOT NULL")
@@ -102,7 +106,6 @@ class PostgresTables:
         self._execute(
             "CREATE INDEX {passages}_hnsw ON {passages} USING hnsw (vector halfvec_ip_ops)"
         )
-        self._execute("INSERT INTO {settings} VALUES ('dimensions', %s)", str(dimensions))
 
     def insert(self, rows: Sequence[Row], vectors: Mapping[bytes, Vector]) -> None:
         def values() -> Iterable[Sequence[object]]:

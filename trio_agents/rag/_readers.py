@@ -11,6 +11,7 @@ from typing import Any
 import trio
 from attrs import Factory, define, frozen
 
+from .._vocabulary.errors import DefinitionError
 from .._vocabulary.extras import needs_extra
 
 with needs_extra("rag"):
@@ -34,10 +35,10 @@ class Section:
 
 @define
 class Outline:
-    """Collects a document's text under the headings that are open. `gaps` are its scanned pages."""
+    """Collects a document's text under the headings that are open."""
 
     sections: list[Section] = Factory(list)
-    gaps: list[int] = Factory(list)
+    warning: str | None = None
     _open: list[tuple[int, str]] = Factory(list)
     _unused: bool = False
 
@@ -59,30 +60,50 @@ class Outline:
             self.text(self._open[-1][1])
 
 
-# Unicode, and the code pages in which Windows saves text.
-_ENCODINGS = [
-    *("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
-    *("cp874", "cp932", "gb18030", "cp949", "big5"),
-    *(f"cp{number}" for number in range(1250, 1259)),
-]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+_WINDOWS = ["cp874", "cp932", "gb18030", "cp949", "big5", *(f"cp{n}" for n in range(1250, 1259))]
 
 
-def _decoded(data: bytes) -> str:
-    found = chardet.detect(data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS)
-    if found["encoding"] is None:
+@frozen
+class ReadOptions:
+    max_bytes: int
+    code_page: str | None
+
+    def __attrs_post_init__(self) -> None:
+        try:
+            self.encoding_of(b"")
+        except ValueError:
+            raise DefinitionError(f"the code page {self.code_page!r} is not known") from None
+
+    def too_large(self) -> UnreadableError:
+        return UnreadableError(f"it is too large: it holds more than {self.max_bytes:,} bytes")
+
+    def encoding_of(self, data: bytes) -> str | None:
+        return chardet.detect(
+            data,
+            max_bytes=len(data) + 1,
+            include_encodings=_UNICODE + ([self.code_page] if self.code_page else _WINDOWS),
+            no_match_encoding=self.code_page or "cp1252",
+        )["encoding"]
+
+
+def _decoded(data: bytes, outline: Outline, options: ReadOptions) -> str:
+    if (encoding := options.encoding_of(data)) is None:
         raise UnreadableError("it is damaged, or is not text")
-    return io.TextIOWrapper(io.BytesIO(data), found["encoding"]).read()
+    if not (options.code_page or data.isascii() or encoding.lower().startswith("utf")):
+        outline.warning = f"it was read as {encoding}; if that is wrong, name its code page"
+    return io.TextIOWrapper(io.BytesIO(data), encoding).read()
 
 
-def _read_text(data: bytes, outline: Outline, max_bytes: int) -> None:
-    outline.text(_decoded(data))
+def _read_text(data: bytes, outline: Outline, options: ReadOptions) -> None:
+    outline.text(_decoded(data, outline, options))
 
 
 _FRONT_MATTER = re.compile(r"---\n(\w+:.*?\n)---\n", re.DOTALL)
 
 
-def _read_markdown(data: bytes, outline: Outline, max_bytes: int) -> None:
-    text = _decoded(data)
+def _read_markdown(data: bytes, outline: Outline, options: ReadOptions) -> None:
+    text = _decoded(data, outline, options)
     if front := _FRONT_MATTER.match(text):  # CommonMark would take it for a heading.
         outline.text(front[1])
         text = text[front.end() :]
@@ -164,7 +185,7 @@ def _outline_html(markup: str, outline: Outline) -> None:
     for element in root.xpath(_NOT_CONTENT):
         element.clear(keep_tail=True)
     flow = _Flow()
-    for main in root.xpath(_MAIN) or [root]:
+    for main in root.xpath(_MAIN) or root.xpath("/*"):  # What follows </html> is another root.
         main.tail = None
         for event, element in etree.iterwalk(main, events=("start", "end")):
             starts = event == "start"
@@ -178,21 +199,21 @@ def _outline_html(markup: str, outline: Outline) -> None:
     outline.text(flow.take())
 
 
-def _read_html(data: bytes, outline: Outline, max_bytes: int) -> None:
-    _outline_html(_decoded(data), outline)
+def _read_html(data: bytes, outline: Outline, options: ReadOptions) -> None:
+    _outline_html(_decoded(data, outline, options), outline)
 
 
 _COMPOUND_FILE = b"\xd0\xcf\x11\xe0"  # What Word wraps an encrypted document in.
 
 
-def _read_docx(data: bytes, outline: Outline, max_bytes: int) -> None:
+def _read_docx(data: bytes, outline: Outline, options: ReadOptions) -> None:
     if data.startswith(_COMPOUND_FILE):
         raise UnreadableError("it is encrypted, or is an old .doc file")
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         parts = archive.infolist()
     pictures = [part for part in parts if "/media/" in part.filename and "xml" not in part.filename]
-    if sum(p.file_size for p in parts) - sum(p.file_size for p in pictures) > max_bytes:
-        raise UnreadableError(f"it is too large: it unpacks to more than {max_bytes:,} bytes")
+    if sum(p.file_size for p in parts) - sum(p.file_size for p in pictures) > options.max_bytes:
+        raise options.too_large()
     converted = mammoth.convert_to_html(
         io.BytesIO(data),
         style_map="p[style-name='Title'] => h1:fresh",
@@ -227,7 +248,8 @@ def _pages(document: Any, gaps: list[int]) -> Iterator[str]:
         yield text.replace("\r\n", "\n").replace("\x02", "").replace("\ufffe", "")
 
 
-def _read_pdf(data: bytes, outline: Outline, max_bytes: int) -> None:
+def _read_pdf(data: bytes, outline: Outline, options: ReadOptions) -> None:
+    gaps: list[int] = []
     with _PDFIUM:
         try:
             document = pdfium.PdfDocument(data)
@@ -237,9 +259,9 @@ def _read_pdf(data: bytes, outline: Outline, max_bytes: int) -> None:
             raise
         with closing(document):
             bookmarks, size = _bookmarks(document), 0
-            for index, text in enumerate(_pages(document, outline.gaps)):
-                if (size := size + len(text)) > max_bytes:
-                    raise UnreadableError(f"it is too large: its text passes {max_bytes:,} bytes")
+            for index, text in enumerate(_pages(document, gaps)):
+                if (size := size + len(text)) > options.max_bytes:
+                    raise options.too_large()
                 for level, title in bookmarks.get(index, ()):
                     words = r"\s+".join(map(re.escape, title.split()))
                     if line := re.search(rf"^[\d. ]*{words} *$", text, re.MULTILINE):
@@ -249,9 +271,11 @@ def _read_pdf(data: bytes, outline: Outline, max_bytes: int) -> None:
                 outline.text(text, index + 1)
     if not outline.sections:
         raise UnreadableError("it is scanned, or blank: no page has any text")
+    if gaps:
+        outline.warning = f"these pages are scanned, and were left out: {', '.join(map(str, gaps))}"
 
 
-READERS: dict[str, Callable[[bytes, Outline, int], None]] = {
+READERS: dict[str, Callable[[bytes, Outline, ReadOptions], None]] = {
     **dict.fromkeys((".txt", ".text", ".rst"), _read_text),
     **dict.fromkeys((".md", ".markdown"), _read_markdown),
     **dict.fromkeys((".html", ".htm", ".xhtml"), _read_html),
@@ -260,11 +284,11 @@ READERS: dict[str, Callable[[bytes, Outline, int], None]] = {
 }
 
 
-def read(data: bytes, suffix: str, max_bytes: int) -> Outline:
+def read_outline(data: bytes, suffix: str, options: ReadOptions) -> Outline:
     """Raises `UnreadableError`, whatever went wrong."""
     outline = Outline()
     try:
-        READERS[suffix.lower()](data, outline, max_bytes)
+        READERS[suffix.lower()](data, outline, options)
     except UnreadableError:
         raise
     except Exception as error:  # Parsers fail on damaged input in every way there is.

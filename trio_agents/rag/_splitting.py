@@ -1,5 +1,6 @@
 """Cuts sections into passages that an embedder reads whole."""
 
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -19,10 +20,12 @@ with needs_extra("rag"):
 _WINDOW = 20_000
 # A tokenizer may count any long run of letters as one unknown token.
 _MAX_CHARACTERS_PER_TOKEN = 12
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 def _clean(text: str) -> str:
-    return unicodedata.normalize("NFC", storable(text))
+    plain = _COLOUR.sub("", storable(text)).replace("\xa0", " ").replace("\ufeff", "")
+    return unicodedata.normalize("NFC", "\n".join([line.rstrip() for line in plain.split("\n")]))
 
 
 def _windows(text: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ import os
 import sqlite3
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
@@ -36,11 +37,14 @@ class _OnSQLite(Index):
         self._tables: SQLiteTables | None = None
         self._turn = trio.CapacityLimiter(1)
 
+    def _connect(self) -> sqlite3.Connection:
+        return sqlite3.connect(
+            self._address, uri=True, timeout=0, isolation_level=None, check_same_thread=False
+        )
+
     def _connected(self) -> SQLiteTables:
         if self._tables is None:
-            connection = sqlite3.connect(
-                self._address, uri=True, timeout=0, isolation_level=None, check_same_thread=False
-            )
+            connection = self._connect()
             connection.set_progress_handler(_is_cancelled, _STEPS_BETWEEN_CHECKS)
             self._tables = SQLiteTables(connection)
             weakref.finalize(self._tables, connection.close).atexit = False
@@ -94,8 +98,16 @@ class SQLiteIndex(_OnSQLite):
         self, path: str | os.PathLike[str], embedder: Embedder | None = None, *, create: bool = True
     ) -> None:
         self.path = Path(path).expanduser()
-        address = f"{self.path.absolute().as_uri()}?mode={'rwc' if create else 'rw'}"
+        self._file = self.path.absolute()
+        address = f"{self._file.as_uri()}?mode={'rwc' if create else 'rw'}"
         super().__init__(address, embedder, create=create)
+
+    def _connect(self) -> sqlite3.Connection:
+        new, connection = not self._file.exists(), super()._connect()
+        if new:
+            with suppress(OSError):  # Not every file system has modes.
+                self._file.chmod(0o600)  # It holds the text of files that may be private.
+        return connection
 
     def __repr__(self) -> str:
         return f"SQLiteIndex({str(self.path)!r})"

@@ -66,14 +66,13 @@ class SQLiteTables:
             raise FormatError("the file is a database, but not an index; name a new file")
         return {}
 
-    def create(self, settings: Mapping[str, str]) -> None:
+    def create(self) -> None:
         for statement in _SCHEMA:
             self._execute(statement)
-        rows = [*settings.items(), ("deletions", "0")]
-        self.connection.executemany("INSERT INTO rag_settings VALUES (?, ?)", rows)
+        self.record({"deletions": "0"})
 
-    def set_dimensions(self, dimensions: int) -> None:
-        self._execute("INSERT INTO rag_settings VALUES ('dimensions', ?)", [dimensions])
+    def record(self, settings: Mapping[str, str]) -> None:
+        self.connection.executemany("INSERT INTO rag_settings VALUES (?, ?)", settings.items())
 
     def insert(self, rows: Sequence[Row], vectors: Mapping[bytes, Vector]) -> None:
         for row in rows:

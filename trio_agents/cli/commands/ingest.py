@@ -25,6 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="what the index knows the folder by, so that it can move (default: its absolute path)",
     )
+    parser.add_argument(
+        "--code-page", metavar="NAME", help="of files that are not Unicode (default: detected)"
+    )
 
 
 async def _ingest(args: argparse.Namespace) -> "rag.IngestReport":
@@ -38,7 +41,13 @@ async def _ingest(args: argparse.Namespace) -> "rag.IngestReport":
     async with chosen_index(args, create=True) as index:
         seconds = 0.1 if sys.stderr.isatty() else 10  # A log needs fewer lines.
         with tqdm(desc="Indexing", unit=" files", mininterval=seconds, miniters=0) as bar:
-            return await rag.ingest(args.folder, index, collection=args.collection, progress=show)
+            return await rag.ingest(
+                args.folder,
+                index,
+                collection=args.collection,
+                code_page=args.code_page,
+                progress=show,
+            )
 
 
 def run(args: argparse.Namespace) -> int:
