@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import nullcontext
+from functools import partial
 
 import trio
 from _cpu import cpu_seconds, report
@@ -30,10 +31,13 @@ def contestants(ours, theirs, count, branches, paced):
         chunks = theirs.atransform(source(asyncio.sleep))
         assert len([chunk async for chunk in chunks]) == count * branches
 
-    return {
-        "trio_agents": lambda: nullcontext(with_ours),
-        "LangChain": lambda: nullcontext(with_theirs),
-    }
+    async def with_nothing():
+        assert len([chunk async for chunk in source(trio.sleep)]) == count
+
+    jobs = {"trio_agents": with_ours, "LangChain": with_theirs}
+    if paced:
+        jobs["trio_agents' source alone"] = with_nothing
+    return {name: partial(nullcontext, job) for name, job in jobs.items()}
 
 
 def main():
