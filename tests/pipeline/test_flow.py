@@ -2,6 +2,7 @@
 
 import itertools
 import threading
+from contextlib import suppress
 
 import pytest
 import trio
@@ -10,6 +11,7 @@ from trio.testing import wait_all_tasks_blocked
 from tests.support.trips import Ledger, statuses
 from trio_agents import Agent, AuthenticationError, Limits, SlowConsumerError
 from trio_agents.pipeline import parallel, step, text
+from trio_agents.stores import SQLiteStore
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
 
@@ -268,3 +270,17 @@ async def test_a_thread_gets_its_grace_and_is_then_abandoned(autojump_clock, cap
         assert (trio.current_time(), ended.is_set()) == (5, False)
     release.set()
     assert "abandoned" in caplog.text
+
+
+@pytest.mark.parametrize(("answer", "status"), [("7", "ok"), ("seven", "undone")])
+async def test_an_agent_on_a_durable_store_ends_with_the_pipeline(answer, status, tmp_path):
+    ledger = Ledger()
+    async with SQLiteStore(tmp_path / "store.db") as store:
+        model = ScriptedModel(tool_call("book", item="a"), answer)
+        agent = Agent(model, tools=[ledger.book], store=store)
+        with suppress(ValueError):
+            await (agent | step(int) | str | ledger.book).invoke("go", conversation="c")
+        assert statuses(await store.read("c")) == [status]
+        report = await agent.recover()
+        assert report.undone == report.unsettled == report.waiting == []
+    assert ledger.standing == (["a", "7"] if status == "ok" else [])
