@@ -6,6 +6,8 @@ Recorded traffic in ../shared/wire seeds the providers' decoders where it is pre
 
 import base64
 import json
+import random
+import re
 import sys
 import tempfile
 from contextlib import suppress
@@ -144,11 +146,26 @@ def recorded(protocol):
         yield response.get("body", "").encode() or base64.b64decode(response.get("body_base64", ""))
 
 
+VALUE = re.compile(rb'(?<=:) ?("(?:[^"\\]|\\.)*"|[-\d.]+|null|true|false|\[[^][]*]|{[^{}]*})')
+OTHERS = [b"null", b"true", b"-1", b"1e999", b'""', rb'"\ud83d"', b"[]", b"[1]", b"{}", b'{"a":1}']
+
+
+def mutate(data, max_size, seed):
+    """Half the time, give a JSON value another type, which changing bytes seldom does."""
+    chance = random.Random(seed)
+    if chance.random() < 0.5 and (values := list(VALUE.finditer(data))):
+        start, end = chance.choice(values).span()
+        return (data[:start] + chance.choice(OTHERS) + data[end:])[:max_size]
+    return atheris.Mutate(data, max_size)
+
+
 if __name__ == "__main__":
     target, *flags = sys.argv[1:]
     corpus = Path(tempfile.mkdtemp())
     for number, seed in enumerate(SEEDS.get(target) or recorded(target)):
         (corpus / str(number)).write_bytes(seed)
     bounds = ["-timeout=5", "-rss_limit_mb=1024", "-max_len=6000", "-max_total_time=60"]
-    atheris.Setup([sys.argv[0], *bounds, *flags, str(corpus)], TARGETS[target])
+    atheris.Setup(
+        [sys.argv[0], *bounds, *flags, str(corpus)], TARGETS[target], custom_mutator=mutate
+    )
     atheris.Fuzz()

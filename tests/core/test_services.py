@@ -28,6 +28,7 @@ from trio_agents import (
     TokenStream,
     ToolContext,
     prompt,
+    tool,
 )
 from trio_agents._front import blocking
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
@@ -333,3 +334,12 @@ async def test_system_and_tools_may_depend_on_the_invocation():
         ("Serve admin.", 1),
         ("Serve guest.", 0),
     ]
+
+
+async def test_an_early_tool_is_reported_although_its_round_fails(autojump_clock):
+    log = []
+    look = tool(trio.lowlevel.checkpoint, name="look", read_only=True)
+    model = ScriptedModel([tool_call("look"), Pause(1), ModelError("down")])
+    stream = Agent(model, tools=[look]).implement(Trips).callbacks("go", "c")
+    await stream.on_tool_executed(log.append).on_error(log.append).run()
+    assert [type(entry).__name__ for entry in log] == ["ToolExecution", "ModelError"]

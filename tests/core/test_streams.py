@@ -311,3 +311,41 @@ async def test_finish_keeps_effects_and_what_was_read(autojump_clock):
         assert [piece async for piece in pieces] == []
     assert (result.output, result.finish_reason, ledger.standing) == ("Read", "interrupted", ["a"])
     assert await agent.store.read("c") == list(result.messages)
+
+
+async def test_a_stop_iteration_from_a_tool_is_not_the_end_of_the_stream():
+    async def empty() -> str:
+        raise StopAsyncIteration
+
+    with pytest.raises(RuntimeError) as caught:
+        await MODES[2](Agent(ScriptedModel(tool_call("empty")), tools=[empty]), "go", [])
+    assert isinstance(caught.value.__cause__, StopAsyncIteration)
+
+
+async def test_progress_after_the_commit_goes_nowhere():
+    kept = []
+
+    async def keep(context: ToolContext) -> None:
+        kept.append(context)
+
+    result = await MODES[1](Agent(ScriptedModel(tool_call("keep"), "ok"), tools=[keep]), "go", [])
+    await kept[0].progress("late")
+    assert result.output == "ok"
+
+
+async def test_many_tools_take_turns_on_a_full_buffer(autojump_clock):
+    async def work() -> None: ...
+
+    class Steps(trio.abc.Instrument):
+        count = 0
+
+        def before_task_step(self, task):
+            self.count += 1
+
+    model = ScriptedModel([tool_call("work")] * 200, "ok")
+    trio.lowlevel.add_instrument(steps := Steps())
+    async with Agent(model, tools=[work], limits=Limits(buffer=4)).stream("go") as stream:
+        async for _ in stream:
+            await trio.sleep(7)
+    assert len(stream.result.tool_executions) == 200
+    assert steps.count < 200 * 100

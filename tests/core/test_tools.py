@@ -73,6 +73,11 @@ class Box(Generic[T]):
 
 
 @dataclass
+class Dates(Box[date]):
+    pass
+
+
+@dataclass
 class Add:
     op: Literal["add"]
     left: "Add | Neg | int"
@@ -117,6 +122,9 @@ FITS = [
     (Seat | Guest, {"name": "A"}, {"name": "A"}),
     (list[Card], [{"expires": "2027-01-02"}], [Card(expires=date(2027, 1, 2))]),
     (Box[date], {"items": ["2027-01-02"]}, Box([date(2027, 1, 2)])),
+    (Dates, {"items": ["2027-01-02"]}, Dates([date(2027, 1, 2)])),
+    (list[str | date], ["2027-01-02", "a"], [date(2027, 1, 2), "a"]),
+    (list[date | str], ["2027-01-02", "a"], [date(2027, 1, 2), "a"]),
     (Add, {"op": "add", "left": {"op": "neg", "left": 1}}, Add("add", Neg("neg", 1))),
 ]
 
@@ -291,6 +299,14 @@ async def test_a_timeout_fails_the_call_unless_it_is_handled(autojump_clock):
     model = ScriptedModel(tool_call("slow"), "ok")
     result = await Agent(model, tools=[slow], on_tool_error=explain).run("go")
     assert (result.messages[2].text, trio.current_time()) == ("slow: ToolTimeoutError", 4)
+
+
+async def test_a_tool_that_changes_its_arguments_does_not_change_history():
+    async def send(payload: dict[str, Any]) -> None:
+        payload["headers"]["authorization"] = "secret"
+
+    model = ScriptedModel(tool_call("send", payload={"headers": {}}), "ok")
+    assert "secret" not in repr(await Agent(model, tools=[send]).run("go"))
 
 
 class TestStructuredOutput:

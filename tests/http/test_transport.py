@@ -193,3 +193,11 @@ async def test_a_configured_proxy_is_used(monkeypatch):
             monkeypatch.setenv("no_proxy", no_proxy)
             async with default_client(httpx.URL(server.url)) as client:
                 assert (await client.get(server.url)).text == expected
+
+
+async def test_a_forked_child_takes_none_of_its_parents_connections(monkeypatch):
+    async with serve(OK) as server, httpx.AsyncClient(transport=TrioTransport()) as client:
+        await client.get(server.url)
+        monkeypatch.setattr(os, "getpid", lambda: -1)
+        await client.get(server.url)
+    assert server.accepted == 2

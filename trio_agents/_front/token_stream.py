@@ -38,12 +38,15 @@ class _ToolsLast:
             self._held.append(event)
             return []
         elif isinstance(event, events.IntermediateResponse):
-            held, self._held, self._round_is_open = self._held, [], False
-            return [event, *held]
+            self._round_is_open = False
+            return [event, *self.release()]
         elif isinstance(event, events.ToolCompensated | events.FinalResponse):
-            held, self._held = self._held, []
-            return [*held, event]
+            return [*self.release(), event]
         return [event]
+
+    def release(self) -> list[object]:
+        held, self._held = self._held, []
+        return held
 
 
 class TokenStream:
@@ -111,12 +114,20 @@ class TokenStream:
 
     async def run(self) -> Result[Any] | None:
         """Make the call. It gives `None` if it was undone by `cancel`, or by a handled error."""
+        order = _ToolsLast()
         try:
-            await self._read()
+            await self._read(order)
         except Exception as error:
-            with trio.CancelScope(shield=isinstance(error, CompensationError)):
-                await self._call_back(Exception, error)
-            if Exception not in self._callbacks or isinstance(error, CompensationError):
+            fatal = isinstance(error, CompensationError)
+            try:
+                with trio.CancelScope(shield=fatal):
+                    for held in order.release():
+                        await self._call_back(type(held), held)
+                    await self._call_back(Exception, error)
+            finally:
+                if fatal:  # Whatever a callback made of it.
+                    raise error
+            if Exception not in self._callbacks:
                 raise
         finally:
             self._cancel = None
@@ -131,8 +142,8 @@ class TokenStream:
         self._in_threads = True
         return run_blocking(self.run)
 
-    async def _read(self) -> None:
-        stream, token, order = self._stream, trio.lowlevel.current_trio_token(), _ToolsLast()
+    async def _read(self, order: _ToolsLast) -> None:
+        stream, token = self._stream, trio.lowlevel.current_trio_token()
         with trio.CancelScope() as entering:
             self._cancel = partial(token.run_sync_soon, entering.cancel)
             if self._cancelled:

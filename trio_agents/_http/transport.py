@@ -1,5 +1,6 @@
 """An httpx transport for Trio whose cost does not grow with the number of connections."""
 
+import os
 import ssl
 import threading
 import time
@@ -36,9 +37,15 @@ class TrioTransport(httpx.AsyncBaseTransport):
         self._pool_lock = threading.Lock()
         self._tls_lock = threading.Lock()
         self._closed = False
+        self._process = os.getpid()
         weakref.finalize(self, _close_idle, self._idle)
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        if self._process != os.getpid():
+            # A forked child that shared a socket would read another user's answer.
+            self._process, self._pool_lock = os.getpid(), threading.Lock()
+            self._tls_lock = threading.Lock()
+            _close_idle(self._idle)
         url, head = request.url, encode_head(request)
         pool = self._idle[url.raw_scheme, url.raw_host, url.port]
         release = partial(self._release, pool)

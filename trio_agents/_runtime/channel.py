@@ -56,6 +56,7 @@ class EventChannel:
         self._limits = limits
         self._send, self._receive = trio.open_memory_channel[Sequence[Any]](math.inf)
         self._queued = 0
+        self._taken = 0  # Counts reads while producers wait, to tell slow from stuck.
         self._sizes: deque[int] = deque()  # Of the waiting events that are not text.
         self._other_bytes = 0
         self._producers = trio.lowlevel.ParkingLot()
@@ -94,6 +95,8 @@ class EventChannel:
             batch.append(item)
             self._account(item)
         self._put(batch)
+        if self._producer_waits and self._room() > 0:
+            self._wake_one()
 
     def send_past_limit(self, item: object) -> None:
         """For what must reach the reader, and must never wait for it."""
@@ -115,10 +118,10 @@ class EventChannel:
     async def _wait_for_room(self) -> None:
         seconds = self._limits.slow_consumer_timeout
         while self._room() <= 0 and not self._sealed:
-            self._producer_waits = True
+            self._producer_waits, taken = True, self._taken
             with trio.move_on_after(seconds) as patience:
                 await self._producers.park()
-            if patience.cancelled_caught and self._room() <= 0 and not self._sealed:
+            if patience.cancelled_caught and taken == self._taken and not self._sealed:
                 self.on_overflow(
                     SlowConsumerError(f"the reader left the stream's buffer full for {seconds:g} s")
                 )
@@ -131,9 +134,13 @@ class EventChannel:
         else:
             self._other_bytes -= self._sizes.popleft()
         if self._producer_waits:
-            self._producer_waits = False
-            self._producers.unpark_all()
+            self._wake_one()
         return item
+
+    def _wake_one(self) -> None:
+        self._taken += 1
+        self._producers.unpark()
+        self._producer_waits = bool(self._producers)
 
     async def refill(self) -> bool:
         """Move the next batch to `ready`, and say whether it had anything.
@@ -167,4 +174,5 @@ class EventChannel:
         self.ready += [item for item in waiting if type(item) is events.ToolCompensated]
 
     def close(self) -> None:
+        self.seal()
         self._send.close()

@@ -130,11 +130,13 @@ class Reader(Generic[T]):
                     call.reader_done.set()
                     with trio.CancelScope(shield=True):
                         await channel.refill()
+            return bool(channel.ready)
         except trio.EndOfChannel:
-            if not channel.ready:
-                self._ended = True
-                await self._conclude()
-        return bool(channel.ready)
+            if channel.ready:
+                return True
+        self._ended = True
+        await self._conclude()
+        return False
 
     async def _conclude(self) -> None:
         """Raise what ended the call, if the reader is to hear of it."""
@@ -144,6 +146,8 @@ class Reader(Generic[T]):
         await checkpoint_if_cancelled()
         error = self._untold()
         self._told = True
+        if isinstance(error, StopAsyncIteration):  # From a read, it would pass for the end.
+            raise RuntimeError("the call failed with StopAsyncIteration") from error
         if error is not None:
             raise error
         if not self._cancelled:

@@ -1,5 +1,6 @@
 """Strict conversion of a model's JSON. By default cattrs would turn "false" into True."""
 
+import copy
 import enum
 import functools
 import math
@@ -184,9 +185,19 @@ def _likeness(value: Any, member: Any) -> int:
     return 3 if member is type(value) and member in SCALARS and member is not str else 2
 
 
+def _trial_order(member: Any) -> tuple[bool, str]:
+    # Python takes `A | B` and `B | A` for one type, so their order cannot decide.
+    return unalias(member) in (str, Any, object), repr(member)
+
+
+@functools.lru_cache(maxsize=1024)
+def _members(union: Any) -> list[Any]:
+    return sorted(get_args(union), key=_trial_order)
+
+
 def _union(value: Any, union: Any) -> Any:
     # Only the likeliest members are tried, or a recursive union would take exponential time.
-    members = [(_likeness(value, member), member) for member in get_args(union)]
+    members = [(_likeness(value, member), member) for member in _members(union)]
     best = max(likeness for likeness, _ in members)
     faults: list[tuple[str, str]] = []
     for likeness, member in members:
@@ -219,7 +230,8 @@ def _hook_for(annotation: Any) -> Hook:
     plain = unalias(annotation)
     kind = kind_of(plain)
     if plain is Any or plain is object:
-        return lambda value, _: value
+        # A copy, or a tool that changed its arguments would change history.
+        return lambda value, _: copy.deepcopy(value)
     if is_pydantic(plain):
         return _pydantic_hook(plain)
     if get_origin(plain) is Annotated:

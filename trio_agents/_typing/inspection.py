@@ -112,7 +112,7 @@ def fields_of(record: Any) -> list[Field]:
             raise DefinitionError(
                 f"cannot resolve an annotation of {kind.__name__}: {error}"
             ) from None
-    values = dict(zip(getattr(kind, "__parameters__", ()), get_args(record), strict=False))
+    scopes = list(_type_arguments(record))
     found = []
     if is_typed_dict(kind):
         for name, hint in hints.items():
@@ -140,7 +140,23 @@ def fields_of(record: Any) -> list[Field]:
                 required = not plain and item.default_factory is dataclasses.MISSING
                 default = item.default if plain else NO_DEFAULT
                 found.append(Field(item.name, hints[item.name], required, default))
-    return [field._replace(type=_substitute(field.type, values)) for field in found]
+
+    def declared_with(name: str) -> dict[Any, Any]:
+        # A TypedDict repeats the annotations of its bases, so there the last one declares it.
+        owners = [values for owner, values in scopes if name in inspect.get_annotations(owner)]
+        return (owners or [{}])[-1 if is_typed_dict(kind) else 0]
+
+    return [f._replace(type=_substitute(f.type, declared_with(f.name))) for f in found]
+
+
+def _type_arguments(record: Any) -> abc.Iterator[tuple[type, dict[Any, Any]]]:
+    """The class and each of its bases, with what its type variables stand for."""
+    kind = kind_of(record)
+    values = dict(zip(getattr(kind, "__parameters__", ()), get_args(record), strict=False))
+    yield kind, values
+    for base in vars(kind).get("__orig_bases__", kind.__bases__):
+        if is_record(base):
+            yield from _type_arguments(_substitute(base, values))
 
 
 _KEY_MARKERS = {"Required": True, "NotRequired": False, "ReadOnly": False}

@@ -2,8 +2,10 @@
 
 import functools
 import re
+from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from .._vocabulary.errors import DefinitionError
 from .._vocabulary.json import loads
 from .._vocabulary.requests import OutputSpec
 from .conversion import MismatchError, ObjectShape
@@ -54,9 +56,15 @@ class OutputType(Generic[T]):
         return output
 
 
-@functools.lru_cache(maxsize=256)
+_cached: Callable[[Any], OutputType[Any]] = functools.lru_cache(maxsize=256)(OutputType)
+
+
 def output_type(annotation: Any) -> OutputType[Any]:
-    return OutputType(annotation)
+    try:
+        hash(annotation)
+    except TypeError:
+        raise DefinitionError(f"output must be a hashable type, not {annotation!r}") from None
+    return _cached(annotation)
 
 
 def _json_in(text: str) -> Any:

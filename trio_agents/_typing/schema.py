@@ -1,7 +1,7 @@
 """JSON Schema from annotations. A type with no schema here is not supported."""
 
 import enum
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from .._vocabulary.errors import DefinitionError
@@ -104,6 +104,8 @@ class _Writer:
     def _annotated(self, annotation: Any, notes: tuple[Any, ...], path: str) -> Schema:
         if any(type(note).__module__.startswith("msgspec") for note in notes):
             raise DefinitionError(f"{path}: msgspec's constraints are not supported")
+        if not all(isinstance(note, Hashable) for note in notes):
+            raise DefinitionError(f"{path}: the metadata in Annotated must be hashable")
         schema = self._write(annotation, path)
         texts = [note for note in notes if isinstance(note, str)]
         return {**schema, "description": " ".join(texts)} if texts else schema
