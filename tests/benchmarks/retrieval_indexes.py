@@ -57,6 +57,17 @@ async def fill(index, texts):
         )
 
 
+async def load(index, texts, connection):
+    """Building the HNSW index afterwards is faster than adding each row to it."""
+    await fill(index, texts[:1])
+    query = "SELECT indexdef FROM pg_indexes WHERE indexname = 'rag_passages_hnsw'"
+    [(definition,)] = connection.execute(query)
+    connection.execute("DROP INDEX rag_passages_hnsw")
+    await fill(index, texts)
+    connection.execute("SET maintenance_work_mem = '1GB'; SET max_parallel_maintenance_workers = 0")
+    connection.execute(definition)
+
+
 async def measure(index, queries, vectors):
     for mode, where in (
         ("vectors", None),
@@ -95,9 +106,9 @@ async def main(database, size):
     dsn = shared_server().new_database()
     async with rag.PostgresIndex(dsn, embedder) as index:
         start = time.perf_counter()
-        await fill(index, texts)
-        print(f"PostgreSQL filled in {time.perf_counter() - start:.0f} s")
         with psycopg.connect(dsn, autocommit=True) as connection:
+            await (fill(index, texts) if len(texts) <= 10_000 else load(index, texts, connection))
+            print(f"PostgreSQL filled in {time.perf_counter() - start:.0f} s")
             connection.execute("VACUUM ANALYZE")  # As autovacuum would have, in time.
         await measure(index, queries, vectors)
 

@@ -11,6 +11,7 @@ import trio
 
 from .._vocabulary.errors import DefinitionError, StoreError
 from .._vocabulary.extras import needs_extra
+from ..stores._postgres import connection_settings
 from ._embedding import Embedder
 from ._index import Index, Tables
 from ._postgres_tables import PostgresTables
@@ -18,7 +19,6 @@ from ._retrieval import require_positive
 
 with needs_extra("postgres"):
     import psycopg
-    from psycopg.conninfo import conninfo_to_dict
 
 T = TypeVar("T")
 
@@ -70,13 +70,7 @@ class PostgresIndex(Index):
         require_positive(connections=connections)
         if not re.fullmatch("[a-z][a-z0-9_]{0,39}", name):
             raise DefinitionError("an index's name is up to 40 of a-z, 0-9 and _, a letter first")
-        try:
-            given = conninfo_to_dict(dsn)
-        except psycopg.Error:
-            given = None
-        if given is None:
-            raise DefinitionError("the dsn is neither a postgresql:// URL nor key=value pairs")
-        self._settings: dict[str, Any] = {"connect_timeout": 10, **given, "client_encoding": "UTF8"}
+        self._settings = connection_settings(dsn)
         self._name = name
         self._slots = trio.CapacityLimiter(connections)
         self._idle: list[psycopg.Connection[Any]] = []

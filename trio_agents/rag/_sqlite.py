@@ -11,6 +11,7 @@ from typing import TypeVar
 import trio
 
 from .._vocabulary.errors import FormatError, StoreError
+from ..stores._sqlite import create_private
 from ._embedding import Embedder
 from ._index import Index, Tables
 from ._sqlite_tables import SQLiteTables
@@ -103,11 +104,10 @@ class SQLiteIndex(_OnSQLite):
         super().__init__(address, embedder, create=create)
 
     def _connect(self) -> sqlite3.Connection:
-        new, connection = not self._file.exists(), super()._connect()
-        if new:
-            with suppress(OSError):  # Not every file system has modes.
-                self._file.chmod(0o600)  # It holds the text of files that may be private.
-        return connection
+        if self._create:
+            with suppress(OSError):  # SQLite then says what is wrong.
+                create_private(self._file)  # It will hold the text of files that may be private.
+        return super()._connect()
 
     def __repr__(self) -> str:
         return f"SQLiteIndex({str(self.path)!r})"
