@@ -166,7 +166,12 @@ async def test_responses_sends_an_items_id_only_after_its_reasoning():
     text = Text("Yes", extra={"id": "msg_1", "phase": "commentary"})
     reasoning = Thinking("", "sealed", {"id": "rs_1", "summary": []})
     alone = (await body_sent(RESPONSES, request(HI, own(RESPONSES, text))))["input"]
-    assert alone[1] == {"role": "assistant", "content": "Yes", "phase": "commentary"}
+    assert alone[1] == {
+        "type": "message",
+        "role": "assistant",
+        "content": "Yes",
+        "phase": "commentary",
+    }
     both = (await body_sent(RESPONSES, request(HI, own(RESPONSES, reasoning, text))))["input"]
     assert [item.get("id") for item in both] == [None, "rs_1", "msg_1"]
 

@@ -140,7 +140,7 @@ def _message(part: Text, reasoned: bool) -> Json:
     extra = part.extra or {}
     phase = {"phase": extra["phase"]} if "phase" in extra else {}
     if not (reasoned and "id" in extra):
-        return {"role": "assistant", "content": part.text, **phase}
+        return {"type": "message", "role": "assistant", "content": part.text, **phase}
     content = [{"type": "output_text", "text": part.text, "annotations": []}]
     item = {"type": "message", "role": "assistant", "status": "completed"}
     return {**item, "id": extra["id"], "content": content, **phase}
