@@ -11,6 +11,8 @@ from ._vectors import Vector, as_vector
 
 MAX_DIMENSIONS = 4000  # Of halfvec in an HNSW index.
 _CANDIDATES = 200
+# Among so few rows that match a filter, HNSW is slower than comparing each, and misses some.
+_EXACT_ROWS = 5000
 # A tsvector holds at most 1 MB, in which each word takes a few bytes more than its own.
 _MAX_TERMS_CHARACTERS = 150_000
 
@@ -32,14 +34,15 @@ _SCHEMA = (
 _MATCHING = """
     WITH wanted AS (
         SELECT DISTINCT plainto_tsquery('english', term) AS word FROM unnest(%s::text[]) term),
-    hits AS (
-        SELECT number, ts_rank(p.words, word, 1) AS rank, count(*) OVER (PARTITION BY word) AS df
-        FROM wanted, LATERAL (
-            SELECT number, words FROM {passages} WHERE words @@ word AND {where} OFFSET 0) p),
+    hits AS MATERIALIZED (
+        SELECT numbers, ranks, cardinality(numbers)::float8 AS df FROM wanted, LATERAL (
+            SELECT array_agg(number) AS numbers, array_agg(ts_rank(words, word, 1)) AS ranks
+            FROM {passages} WHERE words @@ word AND {where}) AS found),
     total AS (
-        SELECT greatest(reltuples, (SELECT count(*) FROM hits)) AS n
+        SELECT greatest(reltuples, (SELECT sum(df) FROM hits)) AS n
         FROM pg_class WHERE oid = '{passages}'::regclass)
-    SELECT number, sum(rank * ln(1 + (n - df + 0.5) / (df + 0.5))) AS score FROM hits, total
+    SELECT number, sum(rank * ln(1 + (n - df + 0.5) / (df + 0.5))) AS score
+    FROM hits, total, unnest(numbers, ranks) AS hit (number, rank)
     GROUP BY number ORDER BY score DESC, number LIMIT %s
 """
 
@@ -161,13 +164,19 @@ class PostgresTables:
             return list(self._execute(query, text, *parameters, text, top, where=where))
 
         text, (where, parameters) = _json(vector.tolist()), _where(conditions)
+        exact = "(vector <#> %s::halfvec) + 0, number"  # HNSW cannot serve this order.
+        if conditions:
+            query = """WITH matching AS MATERIALIZED (SELECT FROM {passages} WHERE {where})
+                SELECT FROM matching OFFSET %s LIMIT 1"""
+            if not self._execute(query, *parameters, _EXACT_ROWS, where=where).rowcount:
+                return search(exact)
         self._execute(
             f"SET LOCAL hnsw.ef_search = {max(top, _CANDIDATES)};"
             "SET LOCAL hnsw.iterative_scan = strict_order"
         )
         found = search("vector <#> %s::halfvec")
-        # HNSW may give up before it has found the few rows that match. This order skips it.
-        return found if len(found) == top else search("(vector <#> %s::halfvec) + 0, number")
+        # HNSW may give up before it has found enough rows that match.
+        return found if len(found) == top else search(exact)
 
     def matching(self, words: Sequence[str], top: int, conditions: Conditions) -> Ranking:
         where, parameters = _where(conditions)
