@@ -142,7 +142,8 @@ def soak(server, folder, *, calls, workers, kills, restarts, seed=0):
             while busy := [at for at, it in enumerate(running) if it.poll() is None]:
                 begun = world.lines("begin")
                 # One that has begun no call would prove nothing, and might be opening the store.
-                working = [at for at in busy if running[at].pid in {line[-1] for line in begun}]
+                started = {line[-1] for line in begun}
+                working = [at for at in busy if running[at].pid in started]
                 if len(begun) >= when and (working if what == "kill" else working == busy):
                     break
                 time.sleep(0.03)

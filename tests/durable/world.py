@@ -116,7 +116,8 @@ class World:
 
     def lines(self, kind):
         text = self.ledger.read_text() if self.ledger.exists() else ""
-        return [tuple(line[1:]) for line in map(json.loads, text.splitlines()) if line[0] == kind]
+        whole = [it for it in text.split("\n")[:-1] if it.startswith(f'["{kind}",')]
+        return [tuple(line[1:]) for line in json.loads(f"[{','.join(whole)}]")]
 
     @property
     def standing(self):
