@@ -132,6 +132,30 @@ async def test_a_failed_undo_stays_on_record_until_it_is_resolved(place):
             await calls.resolve("id")
 
 
+async def test_a_compensator_that_uses_no_dependencies_needs_none(file, world):
+    async with die_during(hanging(file.store(), [world.book], booking("a")), dependencies="Ann"):
+        pass
+    async with file.store() as store:
+        assert (await world.trip(store).recover()).undone
+    assert world.standing == []
+
+
+async def test_a_doubt_is_settled_after_the_effects_inside_it(file, world):
+    inner, seen = Agent(by_round(booking("a"), HANG), tools=[world.book], store=file.store()), []
+
+    @tool
+    async def package() -> str:
+        """Book a package."""
+        return (await inner.run("go")).output
+
+    package.compensate(lambda result: seen.append(world.standing), when_unknown=True)
+    async with die_during(inner, run=hanging(inner.store, [package], tool_call("package")).run):
+        pass
+    async with file.store() as store:
+        assert (await hanging(store, [package]).recover(tools=[world.book])).undone
+    assert seen == [[]]
+
+
 class Receipt(NamedTuple):
     amount: Decimal
     signature: bytes

@@ -1,6 +1,5 @@
 """The life of one call: do the work in a nursery, then either commit or undo."""
 
-import math
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -18,6 +17,7 @@ from .channel import EventChannel
 from .conversations import PendingTurn, Seat
 from .limits import Limits
 from .outcome import interrupt_in, leaves, one_error, without_cancellation
+from .outcome import notice_interrupt as notice_interrupt
 from .owners import Owner as Owner
 from .owners import current_owner as current_owner
 from .threads import limiter_for
@@ -51,6 +51,7 @@ class Call(Owner, Generic[T]):
     ) -> None:
         super().__init__(None)
         self.token = trio.lowlevel.current_trio_token()
+        self.caller: trio.lowlevel.Task | None = trio.lowlevel.current_task()
         owner = current_owner.get()
         self.owner = owner if owner and owner.open and owner.call.token is self.token else None
         self.parent: Call[Any] | None = self.owner.call if self.owner else None
@@ -121,13 +122,7 @@ class Call(Owner, Generic[T]):
     async def open_conversation(self, store: Store, conversation: str) -> Sequence[Message]:
         """Wait for the conversation, read it, and have `turn` stored in it when the call ends."""
         assert self.turn is not None
-        for outer in self.lineage():
-            if (held := outer.seat) and held.store is store and held.conversation == conversation:
-                raise errors.ReentrantCallError(
-                    f"conversation {conversation!r} is held by a call that waits for this one; "
-                    "give the inner call another conversation, or none"
-                )
-        self.seat = await Seat.take(store, conversation, self.root())
+        self.seat = await Seat.take(store, conversation, self)
         await checkpoint_if_cancelled()
         history = await self.seat.read()
         self.seat.turns.append(self.turn)
@@ -320,7 +315,7 @@ class Call(Owner, Generic[T]):
                 seat.reserve(root)
         self.seat = None
         if self.owner is not None:
-            self.owner.running.discard(self)
+            self.owner.inner_ended(self)
         if adopter is not None and self.unsettled:
             # Whatever the tool makes of the exception, the model must not go on to charge again.
             adopter.call.unsettled += self.unsettled
@@ -337,7 +332,7 @@ class Call(Owner, Generic[T]):
 
     def _let_go(self) -> None:
         """End the reference cycles, which would leave every call to the cycle collector."""
-        self.result_so_far = self._nursery = self.journal = self.kept_journal = None
+        self.result_so_far = self.caller = self._nursery = self.journal = self.kept_journal = None
         if self.channel is None or self.committed:
             self.turn = None
         if self.channel is not None:
@@ -381,11 +376,3 @@ class Call(Owner, Generic[T]):
             assert self.result is not None
             return self.result
         raise self.outcome(*outside) or errors.CallStoppedError("the call around this one stopped")
-
-
-async def notice_interrupt() -> None:
-    """Raise a Ctrl-C that was put off during the commit, and never `Cancelled`."""
-    if trio.current_effective_deadline() > -math.inf:
-        return await checkpoint_if_cancelled()
-    with trio.CancelScope(shield=True):
-        await checkpoint_if_cancelled()

@@ -4,16 +4,17 @@ import threading
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import trio
 
-from .._vocabulary.errors import CommitUnknownError, StoreError
+from .._vocabulary.errors import CommitUnknownError, ReentrantCallError, StoreError
 from .._vocabulary.messages import Message
 from ..stores._protocol import Journaling, Store
 
 if TYPE_CHECKING:
     from ..stores._database import Database
+    from .call import Call
 
 
 class PendingTurn(Protocol):
@@ -25,7 +26,8 @@ class PendingTurn(Protocol):
 
 
 class _Waiter(NamedTuple):
-    tree: object
+    call: "Call[Any]"
+    tree: "Call[Any]"
     token: trio.lowlevel.TrioToken
     turn_came: trio.Event
 
@@ -33,6 +35,7 @@ class _Waiter(NamedTuple):
 # Blocking callers reach the same store from another Trio thread, so no Trio lock will do.
 _guard = threading.Lock()
 _seats: dict[tuple[int, str], "Seat"] = {}
+_awaited: dict["Call[Any]", list["Seat"]] = {}
 
 
 class Seat:
@@ -41,6 +44,8 @@ class Seat:
     An inner call does not release it but `reserve`s it for its tree of calls, with its turn
     still to be stored.
     """
+
+    _holder: "Call[Any]"
 
     def __init__(self, store: Store, conversation: str) -> None:
         self.store = store
@@ -54,17 +59,26 @@ class Seat:
         self.claim: int | None = None
 
     @classmethod
-    async def take(cls, store: Store, conversation: str, tree: object) -> "Seat":
+    async def take(cls, store: Store, conversation: str, call: "Call[Any]") -> "Seat":
+        """Raises `ReentrantCallError` rather than wait for ever."""
+        tree = call.root()
         with _guard:
             seat = _seats.get(key := (id(store), conversation))
             if seat is None:
                 seat = _seats[key] = cls(store, conversation)
+                seat._holder = call
                 return seat
             if seat.reserved_for is tree:
-                seat.reserved_for = None
+                seat.reserved_for, seat._holder = None, call
                 return seat
-            waiter = _Waiter(tree, trio.lowlevel.current_trio_token(), trio.Event())
+            if seat._is_held_for(call) or seat._waits_for(tree):
+                raise ReentrantCallError(
+                    f"conversation {conversation!r} is held by a call that waits for this one; "
+                    "give this call another conversation, or none"
+                )
+            waiter = _Waiter(call, tree, trio.lowlevel.current_trio_token(), trio.Event())
             seat._waiters.append(waiter)
+            _awaited.setdefault(tree, []).append(seat)
         try:
             await waiter.turn_came.wait()
         except BaseException:
@@ -73,13 +87,39 @@ class Seat:
                     seat._waiters.remove(waiter)
                     raise
             # The seat is ours already. The caller gives it up at its next checkpoint.
+        finally:
+            with _guard:
+                _awaited[tree].remove(seat)
+                if not _awaited[tree]:
+                    del _awaited[tree]
         return seat
 
-    def reserve(self, tree: object) -> None:
+    def _is_held_for(self, call: "Call[Any]") -> bool:
+        """Whether its holder is around `call`, or is a stream whose reader waits for `call`."""
+        around = list(call.lineage())
+        callers = [outer.caller for outer in around]
+        return self._holder in around or any(
+            holder.channel and not holder.reader_done.is_set() and holder.caller in callers
+            for holder in self._holder.lineage()
+            if holder not in around
+        )
+
+    def _waits_for(self, tree: "Call[Any]") -> bool:
+        """Whether its holder waits, maybe through others, for a seat that `tree` keeps."""
+        trees = [self._holder.root()]
+        if trees == [tree]:
+            return False  # Within a tree, a seat is handed on as each call ends.
+        for waiting in trees:
+            trees += {
+                seat._holder.root() for seat in _awaited.get(waiting, ()) if seat._waiters
+            } - {*trees}
+        return tree in trees
+
+    def reserve(self, tree: "Call[Any]") -> None:
         with _guard:
             waiter = next((waiter for waiter in self._waiters if waiter.tree is tree), None)
             if waiter is None:
-                self.reserved_for = tree
+                self.reserved_for = self._holder = tree
             else:
                 self._give_to(waiter)
 
@@ -92,10 +132,11 @@ class Seat:
             if self._waiters:
                 self._give_to(self._waiters[0])
             else:
-                del _seats[id(self.store), self.conversation]
+                del _seats[id(self.store), self.conversation], self._holder
 
     def _give_to(self, waiter: _Waiter) -> None:
         self._waiters.remove(waiter)
+        self._holder = waiter.call
         with suppress(trio.RunFinishedError):
             waiter.token.run_sync_soon(waiter.turn_came.set)
 

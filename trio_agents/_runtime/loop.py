@@ -69,7 +69,7 @@ async def converse(plan: Plan, question: Question, call: Call[Any]) -> Result[An
         except _AskAgain as again:
             if (retries := retries + 1) > limits.output_retries or cut_off:
                 raise again.error from None
-            turn.rounds.pop()
+            round.rejected = True
             if again.feedback:
                 messages += response.message, UserMessage(again.feedback)
             if not plan.output_guardrails:

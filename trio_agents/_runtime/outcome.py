@@ -1,9 +1,11 @@
 """Chooses the one exception that comes out of a call."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 import trio
+from trio.lowlevel import checkpoint_if_cancelled
 
 from .._vocabulary.errors import CompensationError
 from .._vocabulary.results import UnsettledEffect
@@ -59,3 +61,11 @@ def one_error(
     failure = CompensationError(unsettled)
     failure.__cause__ = first
     return failure
+
+
+async def notice_interrupt() -> None:
+    """Raise a Ctrl-C that was put off during the commit, and never `Cancelled`."""
+    if trio.current_effective_deadline() > -math.inf:
+        return await checkpoint_if_cancelled()
+    with trio.CancelScope(shield=True):
+        await checkpoint_if_cancelled()

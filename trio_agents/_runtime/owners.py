@@ -3,6 +3,8 @@
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+import trio
+
 from .conversations import PendingTurn
 from .undo import Effect
 
@@ -24,6 +26,7 @@ class Owner:
         self.running: set[Owner] = set()
         self.open = True
         self.stopped = False
+        self._emptied: trio.Event | None = None
 
     @property
     def call(self) -> "Call[Any]":
@@ -35,6 +38,19 @@ class Owner:
         self.stopped = True
         for inner in list(self.running):
             inner.stop()
+
+    def inner_ended(self, inner: "Owner") -> None:
+        self.running.discard(inner)
+        if self._emptied is not None and not self.running:
+            self._emptied.set()
+
+    async def stop_inner_calls(self) -> None:
+        """Stop them, and wait, shielded, until they have been undone."""
+        self.stop()
+        while self.running:
+            self._emptied = trio.Event()
+            with trio.CancelScope(shield=True):
+                await self._emptied.wait()
 
 
 current_owner: ContextVar[Owner | None] = ContextVar("trio_agents.owner", default=None)

@@ -44,7 +44,7 @@ class Round:
         self.response: ChatResponse | None = None
         self.text_start = call.channel.text_sent if call.channel else 0
         self.may_run_tools = number < call.limits.rounds
-        self.restored = False
+        self.restored = self.rejected = False
         self._call = call
         self._plan = plan
         self._toolbox = toolbox

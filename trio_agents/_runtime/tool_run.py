@@ -129,8 +129,10 @@ class ToolRun(Owner):
         except BaseException as error:
             self.error = error
         current_owner.reset(previous)
+        if self._thread is not None and not self.returned:
+            await self.stop_inner_calls()  # An abandoned thread cannot hand on how they end.
         call.running.discard(self)
-        # No await comes between the tool's end and this, so no effect can be lost.
+        # Nothing can raise between the tool's end and this, so no effect can be lost.
         self._log_effects(tool, arguments, context)
         try:
             if self.error is None:
@@ -175,7 +177,7 @@ class ToolRun(Owner):
         self, tool: AnyTool, arguments: dict[str, Any], context: ToolContext | None
     ) -> None:
         if not self.returned:
-            self.stop()  # An abandoned thread may be inside a call.
+            self.stop()  # An abandoned thread may yet make a call.
         self.open = False
         did_nothing = not self.started or isinstance(self.error, errors.VisibleToolError)
         if tool.compensator is not None and context is not None and not did_nothing:
@@ -184,6 +186,7 @@ class ToolRun(Owner):
                 own.result, own.replaces, self.effects = self.result, self.effects, []
             else:
                 own.state, own.thread = "in_doubt", self._thread
+                own.put_before(self.effects)
                 own.error = self.error if not isinstance(self.error, trio.Cancelled) else None
             self.effects.append(own)
             self.effect = own

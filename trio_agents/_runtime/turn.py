@@ -39,7 +39,7 @@ class Turn:
         if self.prompt is None or not (self.kept or started or received):
             return []
         messages: list[Message] = [self.prompt]
-        for round in self.rounds:
+        for round in self._shown_rounds():
             messages += _as_far_as_it_got(round, max(received - round.text_start, 0))
         return messages
 
@@ -48,7 +48,7 @@ class Turn:
         assert self.prompt is not None
         self.finished = [self.prompt]
         for round in self.rounds:
-            self.finished += whole(round)
+            self.finished += [] if round.rejected else whole(round)
         return self._result(output, finish_reason)
 
     def result_so_far(self) -> Result[str]:
@@ -56,10 +56,14 @@ class Turn:
         assert self._channel is not None
         self.finished = None
         received, text = self._channel.text_received, ""
-        for round in self.rounds:
+        for round in self._shown_rounds():
             if received > round.text_start:
                 text = round.message_so_far().text[: received - round.text_start]
         return self._result(text, "interrupted")
+
+    def _shown_rounds(self) -> list[Round]:
+        """An answer that was asked for again may have been read, unless it was held back."""
+        return [round for round in self.rounds if not (round.rejected and round.holds_text)]
 
     def _result(self, output: Any, finish_reason: FinishReason) -> Result[Any]:
         runs = [run for round in self.rounds for _, run in sorted(round.runs.items())]

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import trio
 from attrs import define, field
 
-from .._tools.context import ToolContext
+from .._tools.context import NoDependenciesError, ToolContext
 from .._tools.signatures import Compensator
 from .._vocabulary.errors import ToolTimeoutError
 from .._vocabulary.listening import Observer, logger
@@ -38,13 +38,17 @@ class Effect:
     thread: Thread | None = None
     replaces: list["Effect"] = field(factory=list)
     abandoned: bool = False
-    order: int = field(factory=_clock.__next__)
+    order: float = field(factory=_clock.__next__)
     _claimed: bool = field(default=False, init=False)
 
     @property
     def can_be_undone(self) -> bool:
         thread_runs = self.thread is not None and self.thread.running
         return self.state != "in_doubt" or (self.compensator.when_unknown and not thread_runs)
+
+    def put_before(self, inner: Iterable["Effect"]) -> None:
+        """A doubt is settled after the known effects inside it, or it might undo them too."""
+        self.order = min([self.order, *[effect.order - 0.5 for effect in inner]])
 
     def claim(self) -> bool:
         """True only once, which is why no undo runs twice."""
@@ -65,7 +69,7 @@ class Effect:
                 self._become("undone")
                 self.observer.notify("on_undo_end", call, None)
                 return None
-        if self.state == "standing":
+        if self.state == "standing" and not isinstance(self.error, NoDependenciesError):
             self._become("undo_failed")
         return self.unsettled(self.error)
 

@@ -1,11 +1,12 @@
 """What a tool can know of its call."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NoReturn, TypeVar
 
 import trio
 from attrs import field, frozen
 
+from .._vocabulary.errors import UsageError
 from .._vocabulary.events import Event, ToolProgress
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.results import Invocation
@@ -16,6 +17,21 @@ if TYPE_CHECKING:
     D = typing_extensions.TypeVar("D", default=Any)
 else:
     D = TypeVar("D")
+
+
+class NoDependenciesError(UsageError):
+    """A compensator used dependencies that died with their process, so its undo is put off."""
+
+
+class LostDependencies:
+    """Stands in for those dependencies, and raises on any use."""
+
+    def refuse(self, *arguments: object) -> NoReturn:
+        raise NoDependenciesError(
+            "the compensator needs dependencies; give the recovering agent dependencies="
+        )
+
+    __getattr__ = __getitem__ = __call__ = __bool__ = __iter__ = __eq__ = __str__ = refuse
 
 
 @frozen
@@ -33,6 +49,8 @@ class ToolContext(Generic[D]):
     @property
     def dependencies(self) -> D:
         dependencies: D = self.invocation.dependencies
+        if type(dependencies) is LostDependencies:
+            dependencies.refuse()
         return dependencies
 
     async def progress(self, progress: object) -> None:

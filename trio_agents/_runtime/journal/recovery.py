@@ -173,8 +173,7 @@ class Recoverer:
         found = []
         for key, entry in tool_entries(entries):
             if entry.get("effect") in ("standing", "in_doubt"):
-                page = key.partition("/")[0]
-                found.append(tool := kits[page].tool_for(entries[page], entry))
+                found.append(tool := kits[key.partition("/")[0]].tool_for(entry))
                 if isinstance(tool, str):
                     entry["error"] = tool
         if found and all(isinstance(tool, str) for tool in found):

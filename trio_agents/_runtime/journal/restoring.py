@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, cast
 
-from ..._tools.context import ToolContext
+from ..._tools.context import LostDependencies, ToolContext
 from ..._tools.signatures import Compensator
 from ..._tools.tool import AnyTool
 from ..._tools.toolbox import Toolbox
@@ -35,15 +35,11 @@ class Kit(NamedTuple):
     tools: Sequence[AnyTool] = ()
     dependencies: Any = None
 
-    def tool_for(self, page: Entry, entry: Entry) -> AnyTool | str:
+    def tool_for(self, entry: Entry) -> AnyTool | str:
         """The tool whose compensator undoes this entry, or why there is none."""
         name, recorded = entry["call"]["name"], entry["compensator"]
         for tool in self.tools:
             if tool.name == name and is_compensated_by(tool, recorded):
-                assert tool.compensator is not None
-                wants = tool.compensator.context_names and page["has_dependencies"]
-                if wants and self.dependencies is None:
-                    return f"{recorded} needs dependencies; give the recovering agent dependencies="
                 return tool
         return f"the recovering agent has no tool {name} with the compensator {recorded}"
 
@@ -93,9 +89,8 @@ class Restoration:
                 self._pages[entry["inside"]].append(key)
             elif "." not in key:
                 self._restore_round(key, entry)
-        # An effect's place is when its tool ended. Of tools that had not, the inner would be first.
+        # An effect's place is when its tool ended. Those that had not are the newest.
         with_effects = [(key, entry) for key, entry in tool_entries(entries) if entry.get("effect")]
-        with_effects.reverse()
         for key, entry in sorted(with_effects, key=lambda it: it[1].get("order", math.inf)):
             self._restore_effect(key, entry)
         for page in self._pages[None]:
@@ -148,9 +143,11 @@ class Restoration:
     def _restore_effect(self, key: str, entry: Entry) -> None:
         page, run = key.partition("/")[0], self._runs[key]
         kit, state = self._kits[page], entry["effect"]
-        invocation = invocation_of(self._entries[page], kit.dependencies)
+        lost = kit.dependencies is None and self._entries[page]["has_dependencies"]
+        given = LostDependencies() if lost else kit.dependencies
+        invocation = invocation_of(self._entries[page], given)
         context = ToolContext(invocation, run.ran_as, entry["key"])
-        tool, arguments = kit.tool_for(self._entries[page], entry), {}
+        tool, arguments = kit.tool_for(entry), {}
         if isinstance(tool, str):
             compensator = _failing(ToolError(tool), when_unknown=True)
         else:
@@ -183,6 +180,7 @@ class Restoration:
                 if (own := run.effect) is not None:
                     if run.returned:
                         own.replaces, run.effects = run.effects, []
+                    own.put_before(run.effects)
                     run.effects.append(own)
                 for effect in run.effects:
                     effect.abandoned |= not run.returned

@@ -10,6 +10,7 @@ from attrs import astuple, define, evolve, field
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 from ..._tools.approval import Decision, Park
+from ..._tools.context import NoDependenciesError
 from ..._tools.tool import AnyTool
 from ..._vocabulary import errors
 from ..._vocabulary.json import dumps
@@ -59,7 +60,7 @@ class Journal:
         self._parked: list[ToolRun] = []
         self._next: _Flush | None = None
         self._current: _Flush | None = None
-        self._tried = self._failed = self._undoing = self._ended = False
+        self._tried = self._failed = self._refused = self._undoing = self._ended = False
 
     def note(self, key: str, /, **fields: Any) -> None:
         """Add to the next write."""
@@ -161,7 +162,7 @@ class Journal:
         self.note(page, usage=astuple(call.observer.usage), tool_calls=call.tool_calls)
         rounds = cast(Turn, call.turn).rounds if call.turn else []
         for round in rounds:
-            if (round.runs or round is not rounds[-1]) and not round.restored:
+            if (round.runs or round is not rounds[-1]) and not (round.restored or round.rejected):
                 key = f"{page}/{round.number}"
                 if round not in self._whole:
                     self._note_response(key, round)
@@ -240,15 +241,18 @@ class Journal:
             # A call that could be resumed must be marked first, or it might commit half undone.
             sure = self.database.driver.keeps_lock and not self.database.writer.closing
             if not sure or self.resumable or isinstance(error, errors.ClaimLostError):
-                self.leaves_effects = True
+                self.leaves_effects = self._refused = True
                 return error
         return None
 
     async def after_undo(self, effect: Effect) -> None:
+        self.leaves_effects |= isinstance(effect.error, NoDependenciesError)
         for key, it in self._keys_of(effect):
-            self.note(key, effect=it.state, dropped=not self._undoing)
+            fields = {"effect": it.state, "dropped": not self._undoing}
             if it.error is not None:
-                self.note(key, error=repr(it.error))
+                fields["error"] = repr(it.error)
+            if any(self.entries[key].get(name) != value for name, value in fields.items()):
+                self.note(key, **fields)
         if self._news:
             with suppress(Exception):  # It goes with the next write instead.
                 await self._flush()
@@ -348,7 +352,7 @@ class Journal:
                     self.database.writer.owe(Change(self.row._replace(owner=None)))
                 raise
             finally:
-                if self._failed or self.leaves_effects:
+                if self._failed or self._refused:
                     self.database.recover_by(0)
             for seat in held:
                 if seat not in seats:
