@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from trio_agents import ModelError, ToolResultMessage, UserMessage, rag
+from trio_agents import Agent, ModelError, ToolResultMessage, UserMessage, rag, tool
 from trio_agents.cli import _models, main
-from trio_agents.testing import Pause, tool_call
+from trio_agents.cli._chat import Chat
+from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 
 ROOT = Path(__file__).parents[2]
 AIRLINE = [sys.executable, str(ROOT / "tests/mcp/airline.py")]
@@ -212,3 +213,29 @@ def test_it_asks_first_and_ctrl_c_shows_the_undoing(airline):
         screen.type("seats\n\x04")
         screen.expect("told seats: []")
         assert screen.process.wait(60) == 0
+
+
+async def test_sweep_stopping_a_turn(autojump_clock, capsys):
+    async def scenario(point):
+        seats = []
+
+        @tool(approval=True)
+        async def book(flight: str) -> None:
+            seats.append(flight)
+
+        @book.compensate
+        async def unbook(result):
+            print("unbooked")
+            seats.clear()
+
+        chat = Chat("one", ["book"], None)
+        agent = Agent(ScriptedModel(script, repeat=True), tools=[book], approver=chat.approve)
+        point.action = lambda: chat._stop_turn and chat._stop_turn()
+        with point:
+            await chat._turn(agent, "book")
+        out, err = capsys.readouterr()
+        assert ("undone" in err) == ("unbooked" in out)
+        statuses = [getattr(message, "status", "") for message in await agent.store.read("one")]
+        assert bool(seats) == ("ok" in statuses)
+
+    assert await cancellation_sweep(scenario) > 10
