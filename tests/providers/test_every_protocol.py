@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import pytest
 import trio
 
-from tests.support.protocols import ANTHROPIC, BEDROCK, GEMINI, KEY, PROTOCOLS
+from tests.support.protocols import ANTHROPIC, BEDROCK, CHAT, GEMINI, KEY, PROTOCOLS
 from tests.support.requests import assert_acceptable, request
-from tests.support.server import CLOSE, RESET, STALL, reply, serve
+from tests.support.server import CLOSE, RESET, STALL, reply, serve, sse
 from tests.support.trips import MODES, Ledger, assert_valid, by_run, by_text, said, statuses
 from trio_agents import (
     Agent,
@@ -281,3 +281,40 @@ async def test_the_command_line_opens_a_provider_by_name():
         command += ["--base-url", server.url, "hi"]
         done = await trio.run_process(command, stdin=b"", capture_stdout=True)
     assert done.stdout.strip() == b"Hello there."
+
+
+@each_protocol
+@pytest.mark.parametrize("events", [[], [{"detail": "it broke"}], [{"trouble": "it broke"}]])
+async def test_a_stream_with_no_answer_in_it_is_an_error(protocol, events):
+    ends = [sse({"type": "message_stop"})] * (protocol is ANTHROPIC) + [sse("[DONE]")]
+    steps = protocol.stream(b"".join([*map(sse, events), *ends]))
+    async with protocol.served(steps, retries=0) as (_, model):
+        with pytest.raises(ModelError, match="it broke" if events and protocol is CHAT else None):
+            await read(model, [])
+
+
+async def test_a_gateways_error_after_some_text():
+    steps = CHAT.stream(
+        *CHAT.unfinished("a"), sse({"message": "it broke", "code": 400}), sse("[DONE]")
+    )
+    async with CHAT.served(steps) as (_, model):
+        with pytest.raises(ModelError, match="it broke"):
+            await read(model, [])
+
+
+@each_protocol
+async def test_an_infinite_count_of_tokens(protocol):
+    body = json.dumps(protocol.whole("ok", [])).replace("10", "1e999").encode()
+    async with protocol.served(reply(body)) as (_, model):
+        with pytest.raises(ModelError, match="not the expected protocol"):
+            await model.chat(request())
+
+
+async def test_a_redirect_to_what_is_no_address_and_a_key_in_an_errors_code():
+    moved = reply(b"", 307, {"location": "mailto:x"})
+    async with CHAT.served(moved, reply({"code": KEY, "message": "no"}, 401)) as (_, model):
+        with pytest.raises(ModelError, match="redirect"):
+            await model.chat(request())
+        with pytest.raises(AuthenticationError) as caught:
+            await model.chat(request())
+    assert caught.value.code == "[key]"

@@ -67,6 +67,7 @@ FORMS = [
     (RESPONSES, {}, {**TOOLS, "tool_choice": "weather"}, "tool_choice.name", "weather"),
     (RESPONSES, {}, {"reasoning": "low"}, "reasoning", {"effort": "low", "summary": "auto"}),
     (RESPONSES, {}, {"output": NUMBER}, "text.format.schema", NUMBER.schema),
+    (RESPONSES, {"profile": "llamacpp"}, {"output": NUMBER}, "response_format.type", "json_schema"),
     (RESPONSES, {}, {}, "store", False),
     (CHAT, {"profile": "openrouter"}, {"reasoning": 2000}, "reasoning", {"max_tokens": 2000}),
     (CHAT, {"profile": "deepseek"}, {"reasoning": "none"}, "thinking", {"type": "disabled"}),
@@ -213,3 +214,11 @@ async def test_a_file_beside_half_a_surrogate_pair(protocol):
         for text in ("\ufffd", "\ud83d")
     ]
     assert clean == mended
+
+
+async def test_a_large_file_arrives_whole():
+    data = bytes(range(256)) * 500
+    body = await body_sent(CHAT, request(UserMessage(["a\0b", Image(data, "image/png")])))
+    text, image = body["messages"][0]["content"]
+    assert text["text"] == "a\0b"
+    assert image["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(data).decode()}"

@@ -10,13 +10,16 @@ from trio_agents.providers import Anthropic, OpenAIChat, OpenAIResponses
 from trio_agents.stores import MemoryStore
 
 pytestmark = pytest.mark.real_model
-SETTINGS = ModelSettings(temperature=0, max_tokens=100)
+SETTINGS = ModelSettings(temperature=0, max_tokens=60)
 each_kind = pytest.mark.parametrize("kind", [OpenAIResponses, Anthropic])
 
 
-def opened(kind, url):
+def opened(kind, url, **options):
     return kind(
-        "chat", base_url=url.removesuffix("/v1") if kind is Anthropic else url, settings=SETTINGS
+        "chat",
+        base_url=url.removesuffix("/v1") if kind is Anthropic else url,
+        settings=SETTINGS,
+        **options,
     )
 
 
@@ -42,8 +45,10 @@ class Capital:
 
 
 @each_kind
-async def test_structured_output(server_url, kind):
-    async with opened(kind, server_url) as model:
+async def test_structured_output(server_url, kind, request):
+    on_llama = request.node.callspec.params["server_url"] == "llama"
+    options = {"profile": "llamacpp"} if on_llama and kind is OpenAIResponses else {}
+    async with opened(kind, server_url, **options) as model:
         result = await Agent(model).run("What is the capital of France?", output=Capital)
     assert result.output == Capital("Paris")
 

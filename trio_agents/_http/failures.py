@@ -12,6 +12,7 @@ from .._vocabulary import errors
 from .._vocabulary.json import dumps, loads
 
 MAX_MESSAGE_CHARACTERS = 2000
+REDIRECTED = "the server redirects, and keys never follow a redirect; correct base_url"
 
 _TOO_LONG = (
     r"context[ _-](length|window|size)|too[ _]many[ _]\w*[ _]?tokens|input token count"
@@ -81,7 +82,7 @@ def error_from_response(response: httpx.Response, body: bytes) -> errors.ModelEr
     except ValueError:
         parsed = body.decode("utf-8", "replace").strip() or response.reason_phrase
     if response.has_redirect_location:
-        parsed = "the server redirects, and keys never follow a redirect; correct base_url"
+        parsed = REDIRECTED
     error = error_from_body(parsed, response.status_code)
     error.retry_after = _retry_after(response.headers)
     if (advice := response.headers.get("x-should-retry")) in ("true", "false"):

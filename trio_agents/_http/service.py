@@ -11,7 +11,7 @@ import trio
 
 from .._vocabulary.errors import DefinitionError, ModelError
 from .client import DEFAULT_TIMEOUT, default_client
-from .failures import error_from_response, error_from_transport, not_the_protocol
+from .failures import REDIRECTED, error_from_response, error_from_transport, not_the_protocol
 from .reply import Reply
 from .retry import wait_to_retry
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 MAX_ERROR_BYTES = 1024 * 1024
 # What code that picks a reply apart raises when the reply has another shape.
-SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 _HTTPX_TIMEOUT = httpx.Timeout(5.0)
 _NO_AUTH = httpx.Auth()
@@ -109,7 +109,10 @@ class HTTPService:
         sent = [*self._headers.items(), *(headers or {}).items()]
         keys = [value.split()[-1] for name, value in sent if value.strip() and _SECRET.search(name)]
         for secret in (*self._secrets, *keys):
-            if len(secret) >= _SHORTEST_SECRET and secret in error.message:
+            if len(secret) < _SHORTEST_SECRET:
+                continue
+            error.code = error.code and error.code.replace(secret, "[key]")
+            if secret in error.message:
                 error.message = error.message.replace(secret, "[key]")
                 error.args, error.__cause__, error.__context__ = (error.message,), None, None
 
@@ -144,6 +147,8 @@ class HTTPService:
         except httpx.RequestError as error:
             cause = None if isinstance(error, httpx.LocalProtocolError) else error
             raise error_from_transport(error, request.url.host, None) from cause
+        except httpx.InvalidURL:  # httpx parses a redirect's address even if it does not follow it.
+            raise ModelError(REDIRECTED) from None
         reply = Reply(response)
         if 200 <= response.status_code < 300:
             return reply

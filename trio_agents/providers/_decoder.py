@@ -9,8 +9,8 @@ from attrs import evolve
 from .._http.sse import SSEDecoder
 from .._vocabulary.deltas import Delta, Finish, ToolCallDelta
 from .._vocabulary.errors import IncompleteResponseError
-from .._vocabulary.events import PartialThinking
-from .._vocabulary.json import loads, mend_surrogates
+from .._vocabulary.events import PartialThinking, RawEvent
+from .._vocabulary.json import dumps, loads, mend_surrogates
 from .._vocabulary.messages import Citation
 
 _decode_object = msgspec.json.Decoder(dict).decode
@@ -31,15 +31,18 @@ class Decoder(ABC):
     """Decodes one answer. Deltas are appended to `out`, so those before an error are kept.
 
     A subclass sets `started` at the first event, `finish` at a finish reason, and `ended` at
-    the end marker.
+    the end marker. That marker is enough only if it has set `answered`.
     It raises `ModelError` for an error that the provider reports. Any of `SHAPE_ERRORS`
     is taken to mean that the reply is not the protocol.
     """
 
+    protocol: str
+
     def __init__(self) -> None:
         self.out: list[Delta] = []
         self.finish: Finish | None = None
-        self.started = self.ended = False
+        self.started = self.answered = self.ended = False
+        self.last_unknown: object = None
         self.bare_call: int | None = None  # The index of a call that ended with no arguments.
         self._held: dict[object, str] | None = None
 
@@ -50,6 +53,11 @@ class Decoder(ABC):
     @abstractmethod
     def whole(self, body: bytes) -> None:
         """Take an answer that was not streamed."""
+
+    def raw(self, data: Any) -> None:
+        """Pass on something that no delta stands for."""
+        self.last_unknown = data
+        self.out.append(RawEvent(self.protocol, data))
 
     def complete_bare_call(self) -> None:
         """Call it as the next block starts, which shows that no token limit cut that call off."""
@@ -67,6 +75,13 @@ class Decoder(ABC):
                 "the stream ended with neither a finish reason nor its end marker",
                 status=200,
                 retryable=True,
+            )
+        if self.finish is None and not self.answered:
+            said = (
+                "" if self.last_unknown is None else f", after {dumps(self.last_unknown)[:2000]!r}"
+            )
+            raise IncompleteResponseError(
+                f"the stream ended with no answer{said}", status=200, retryable=True
             )
         self.ended = True
         self.flush()

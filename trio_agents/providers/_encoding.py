@@ -1,20 +1,24 @@
 """What the encoders share."""
 
 import json
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping
+from io import BytesIO
 from typing import Any, TypeAlias
 
 import msgspec
 
 from .._models.output_modes import ANSWER_TOOL
 from .._vocabulary.errors import UnsupportedFeatureError
-from .._vocabulary.json import dumps, loads
+from .._vocabulary.json import dumps
 from .._vocabulary.messages import AssistantMessage, Media, Message, SystemMessage
 from .._vocabulary.requests import ChatRequest
 
 Json: TypeAlias = dict[str, Any]
 
 NOT_FORCED = (None, "auto", "none")
+_GAP = b"\0"  # JSON never holds it.
+_SLICE = 3 * 16384  # Base64 pads any length but a multiple of three.
 _TEXT_TYPES = ("application/json", "application/xml", "application/yaml")
 
 
@@ -33,35 +37,44 @@ def url_of(media: Media) -> "str | DataURL":
 
 
 class DataURL:
-    """A file that becomes a URL only as the body is written, which saves two copies of it."""
+    """A file that becomes a URL only as the body is written, so that it is copied once."""
 
     def __init__(self, media: Media) -> None:
-        self._media = media
+        self._prefix = f"data:{media_type_of(media)};base64,"
+        self._data = memoryview(media.data or b"")
 
-    def as_json(self) -> msgspec.Raw:
-        text = bytearray(dumps(f"data:{media_type_of(self._media)};base64")[:-1])
-        comma = len(text)
-        _ENCODER.encode_into(self._media.data, text, comma)
-        text[comma] = ord(",")  # In place of the quote that opens the base64.
-        return msgspec.Raw(text)
+    def write(self, body: BytesIO) -> None:
+        body.write(dumps(self._prefix)[:-1])
+        for at in range(0, len(self._data), _SLICE):
+            body.write(msgspec.json.encode(self._data[at : at + _SLICE])[1:-1])
+        body.write(b'"')
 
     def __str__(self) -> str:
-        return str(loads(bytes(self.as_json())))
+        return self._prefix + b64encode(self._data).decode()
 
 
-def _as_json(value: object) -> msgspec.Raw:
-    return value.as_json() if type(value) is DataURL else msgspec.Raw(dumps(value))
+def encode_body(fields: Json) -> bytes:
+    """`dumps`, but quicker for a `DataURL`. Both write `bytes` as base64."""
+    files: list[DataURL] = []
 
+    def leave_gap(value: object) -> msgspec.Raw:
+        if type(value) is not DataURL:
+            return msgspec.Raw(dumps(value))
+        files.append(value)
+        return msgspec.Raw(_GAP)
 
-_ENCODER = msgspec.json.Encoder(enc_hook=_as_json)
-
-
-def encode_body(body: Json) -> bytes:
-    """`dumps`, quicker for files. Both write `bytes` as base64."""
     try:
-        return _ENCODER.encode(body)
+        text = msgspec.json.encode(fields, enc_hook=leave_gap)
     except UnicodeEncodeError:
-        return dumps(body)
+        return dumps(fields)
+    if not files:
+        return text
+    body, (*befores, end) = BytesIO(), text.split(_GAP)
+    for before, file in zip(befores, files, strict=True):
+        body.write(before)
+        file.write(body)
+    body.write(end)
+    return body.getvalue()
 
 
 def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Json:

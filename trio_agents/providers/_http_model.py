@@ -143,7 +143,7 @@ class _Answer:
 
     def whole(self, body: bytes) -> None:
         self.decoder.whole(body)
-        self.decoder.started = self.decoder.ended = True
+        self.decoder.started = self.decoder.answered = self.decoder.ended = True
         self._close()
 
     def _close(self) -> None:

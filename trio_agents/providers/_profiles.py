@@ -50,6 +50,8 @@ class Profile(NamedTuple):
     counts_reasoning_apart: bool = False
     #: Whether `cache=True` sends `cache_control`.
     cache_control: bool = False
+    #: Whether Responses takes an output schema only in the field of Chat Completions.
+    chat_schema_field: bool = False
 
     @property
     def vendor(self) -> Vendor:
@@ -118,6 +120,7 @@ _PROFILES = (
         needs_key=False,
         lacks=("documents", "forced_tools"),
         call_id="[a-zA-Z0-9]{9}",  # Mistral's chat templates insist on it.
+        chat_schema_field=True,
         strict_roles=True,
     ),
     Profile(

@@ -1,12 +1,11 @@
 """Answers in the Messages format."""
 
-from typing import Any
 
 import msgspec
 
 from ..._http.failures import error_from_body
 from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
-from ..._vocabulary.events import PartialThinking, RawEvent
+from ..._vocabulary.events import PartialThinking
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.messages import Citation, ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
@@ -50,6 +49,8 @@ class _Block:
 
 
 class MessagesDecoder(EventStreamDecoder):
+    protocol = "anthropic"
+
     def __init__(self) -> None:
         super().__init__()
         self._blocks: dict[int, _Block] = {}
@@ -89,6 +90,7 @@ class MessagesDecoder(EventStreamDecoder):
             case "content_block_stop":
                 self._stop(event["index"])
             case "message_start":
+                self.answered = True
                 self._outcome({}, event["message"].get("usage"))
             case "message_delta":
                 self._outcome(event["delta"], event.get("usage"))
@@ -97,10 +99,7 @@ class MessagesDecoder(EventStreamDecoder):
             case kind if kind == "error" or event.get("error"):
                 raise error_from_body(event)
             case kind if kind != "ping":
-                self._raw(event)
-
-    def _raw(self, data: Any) -> None:
-        self.out.append(RawEvent("anthropic", data))
+                self.raw(event)
 
     def _start(self, index: int, fields: Json) -> None:
         self.complete_bare_call()
@@ -136,7 +135,7 @@ class MessagesDecoder(EventStreamDecoder):
             case "compaction_delta":
                 self._blocks[index].fields.update(without_none({**delta, "type": None}))
             case _:
-                self._raw(event)
+                self.raw(event)
 
     def _stop(self, index: int) -> None:
         if (block := self._blocks.pop(index, None)) is None:
@@ -157,17 +156,17 @@ class MessagesDecoder(EventStreamDecoder):
             try:
                 whole = {**fields, "input": loads(joined)} if joined else fields
             except ValueError:  # The token limit cut it off.
-                self._raw({**fields, "input": joined})
+                self.raw({**fields, "input": joined})
             else:
                 self.out.append(ProviderPart(whole))
-                self._raw(whole)
+                self.raw(whole)
 
     def _outcome(self, fields: Json, usage: Json | None) -> None:
         if usage:
             self._usage.update(without_none(usage))
             self.out.append(_usage(self._usage))
         if fields.get("container"):
-            self._raw({"container": fields["container"]})
+            self.raw({"container": fields["container"]})
         if reason := fields.get("stop_reason"):
             why = (fields.get("stop_details") or {}).get("explanation") or ""
             self.finish = Finish(_REASONS.get(reason), reason, why if reason == "refusal" else "")

@@ -1,14 +1,13 @@
 """Answers in the Converse format."""
 
 from base64 import b64decode, b64encode
-from typing import Any
 
 import msgspec
 
 from ..._http.failures import error_from_body
 from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.errors import ModelError
-from ..._vocabulary.events import PartialThinking, RawEvent
+from ..._vocabulary.events import PartialThinking
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.messages import Citation, ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
@@ -65,6 +64,8 @@ class _Block:
 
 
 class ConverseDecoder(Decoder):
+    protocol = "bedrock"
+
     def __init__(self) -> None:
         super().__init__()
         self._frames = FrameDecoder()
@@ -103,7 +104,7 @@ class ConverseDecoder(Decoder):
                 self._outcome(event)
                 self.ended = self.finish is not None and "usage" in event
             case _ if kind != "messageStart":
-                self._raw({kind: event})
+                self.raw({kind: event})
 
     def whole(self, body: bytes) -> None:
         response = self.read_object(body)
@@ -129,9 +130,6 @@ class ConverseDecoder(Decoder):
             return [block]
         self._start(index, block)
         return []
-
-    def _raw(self, data: Any) -> None:
-        self.out.append(RawEvent("bedrock", data))
 
     def _start(self, index: int, start: Json) -> None:
         self.complete_bare_call()
@@ -159,7 +157,7 @@ class ConverseDecoder(Decoder):
         elif "toolResult" in delta:
             block.results += delta["toolResult"]
         else:
-            self._raw(delta)
+            self.raw(delta)
 
     def _stop(self, index: int) -> None:
         block = self._blocks.pop(index, None) or _Block({})
@@ -181,12 +179,12 @@ class ConverseDecoder(Decoder):
             try:
                 call["input"] = loads("".join(block.pieces) or "{}")
             except ValueError:  # The token limit cut it off.
-                return self._raw(whole)
+                return self.raw(whole)
         elif result := whole.get("toolResult"):
             result.setdefault("content", block.results)
         if whole.keys() & {"toolUse", "toolResult"}:
             self.out.append(ProviderPart(whole))
-        return self._raw(whole)
+        return self.raw(whole)
 
     def _outcome(self, fields: Json) -> None:
         if reason := fields.get("stopReason"):
@@ -199,7 +197,7 @@ class ConverseDecoder(Decoder):
             self.out.append(Usage(given + read + written, made, read, written))
         for key in ("trace", "additionalModelResponseFields"):
             if fields.get(key):
-                self._raw({key: fields[key]})
+                self.raw({key: fields[key]})
 
 
 def _citation(cited: Json) -> Citation:

@@ -9,7 +9,7 @@ import msgspec
 from ..._http.failures import error_from_body
 from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.errors import AuthenticationError, ModelError
-from ..._vocabulary.events import PartialThinking, RawEvent
+from ..._vocabulary.events import PartialThinking
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.messages import Citation, ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
@@ -56,6 +56,8 @@ _decode = msgspec.json.Decoder(_Response).decode
 
 
 class GeminiDecoder(EventStreamDecoder):
+    protocol = "gemini"
+
     def __init__(self) -> None:
         super().__init__()
         self._usage: Json = {}
@@ -88,11 +90,8 @@ class GeminiDecoder(EventStreamDecoder):
         except (msgspec.DecodeError, UnicodeError):
             response = self.parse(data, _Response)
         if not (response.candidates or response.usage_metadata) and response == _Response():
-            self._raw(loads(data))
+            self.raw(loads(data))
         return response
-
-    def _raw(self, data: Any) -> None:
-        self.out.append(RawEvent("gemini", data))
 
     def _response(self, response: _Response) -> None:
         if response.error:
@@ -119,16 +118,16 @@ class GeminiDecoder(EventStreamDecoder):
                 for source in chunk.values():
                     cited = citation(source.get("uri"), source.get("title"), source.get("text"))
                     self._citations[cited] = None
-            self._raw({"groundingMetadata": grounding})
+            self.raw({"groundingMetadata": grounding})
         if recited := candidate.citation_metadata:
             for source in recited.get("citationSources") or recited.get("citations") or ():
                 self._citations[Citation(source.get("uri"), source.get("title"))] = None
         if candidate.url_context_metadata:
-            self._raw({"urlContextMetadata": candidate.url_context_metadata})
+            self.raw({"urlContextMetadata": candidate.url_context_metadata})
         if (reason := candidate.finish_reason) and reason != "FINISH_REASON_UNSPECIFIED":
             self.finish = Finish(_REASONS.get(reason, "interrupted"), reason)
             if candidate.finish_message and reason != "STOP":
-                self._raw({"finishMessage": candidate.finish_message})
+                self.raw({"finishMessage": candidate.finish_message})
 
     def _part(self, part: Json) -> None:
         if self._text_extra is not None:  # Signed text may not be joined to what follows.
@@ -142,7 +141,7 @@ class GeminiDecoder(EventStreamDecoder):
             self._calls += 1
         elif "text" not in part and part.keys() - {"thought", SIGNATURE}:
             self.out.append(ProviderPart(part))
-            self._raw(part)
+            self.raw(part)
         elif part.get("thought"):
             self.out.append(PartialThinking(string(part.get("text", ""))))
             if signature:

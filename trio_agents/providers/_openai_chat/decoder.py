@@ -8,7 +8,7 @@ from ..._http.failures import error_from_body
 from ..._http.sse import NamedEvent
 from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd, ToolCallDelta
 from ..._vocabulary.errors import IncompleteResponseError
-from ..._vocabulary.events import PartialThinking, RawEvent
+from ..._vocabulary.events import PartialThinking
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.messages import Citation, ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
@@ -72,6 +72,8 @@ _decode = msgspec.json.Decoder(_Completion).decode
 
 
 class ChatDecoder(EventStreamDecoder):
+    protocol = "openai-chat"
+
     def __init__(self, *, counts_reasoning_apart: bool = False) -> None:
         super().__init__()
         self._counts_reasoning_apart = counts_reasoning_apart
@@ -127,9 +129,9 @@ class ChatDecoder(EventStreamDecoder):
         return True
 
     def _unknown(self, data: Any) -> None:
-        if isinstance(data, dict) and "error" in (data.get("object"), data.get("type")):
+        if isinstance(data, dict) and _is_error(data):
             raise error_from_body(data)
-        self.out.append(RawEvent("openai-chat", data))
+        self.raw(data)
 
     def _completion(self, completion: _Completion, *, streamed: bool) -> None:
         if completion.error:
@@ -138,6 +140,7 @@ class ChatDecoder(EventStreamDecoder):
         for choice in completion.choices or ():
             if choice.index and streamed:  # One of several answers, asked for with `n`.
                 continue
+            self.answered = True
             if choice.error:
                 raise error_from_body(choice.error)
             if message := (choice.delta if streamed else choice.message):
@@ -268,6 +271,13 @@ class ChatDecoder(EventStreamDecoder):
         if self._refusal:
             finish = self.finish or Finish()
             self.finish = Finish(finish.reason, finish.raw_reason, "".join(self._refusal))
+
+
+def _is_error(event: dict[str, Any]) -> bool:
+    """Gateways put their own error bodies into the stream."""
+    if "error" in (event.get("object"), event.get("type")) or event.keys() == {"detail"}:
+        return True
+    return "message" in event and type(event.get("code")) is int and event["code"] >= 400
 
 
 def _join_details(pieces: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ import msgspec
 from ..._http.failures import error_from_body
 from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.errors import IncompleteResponseError
-from ..._vocabulary.events import PartialThinking, RawEvent
+from ..._vocabulary.events import PartialThinking
 from ..._vocabulary.messages import ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
 from .._decoder import EventStreamDecoder, citation, string
@@ -48,6 +48,8 @@ _OTHER = _Event()
 
 
 class ResponsesDecoder(EventStreamDecoder):
+    protocol = "openai-responses"
+
     def __init__(self) -> None:
         super().__init__()
         self._said = self._thought = self._saw_item = False
@@ -91,7 +93,7 @@ class ResponsesDecoder(EventStreamDecoder):
             if event["item"]["type"] == "function_call":
                 self._start_call(event["item"], event.get("output_index"))
             elif event["item"]["type"] not in ("message", "reasoning"):
-                self._raw(event)
+                self.raw(event)
         elif kind == "response.output_item.done":
             self._item(event["item"], event.get("output_index"))
         elif kind in ("response.completed", "response.incomplete", "response.failed"):
@@ -99,10 +101,7 @@ class ResponsesDecoder(EventStreamDecoder):
         elif kind in ("error", "response.error") or event.get("error"):
             raise error_from_body(event)
         elif not kind.startswith(_REDUNDANT):
-            self._raw(event)
-
-    def _raw(self, data: Json) -> None:
-        self.out.append(RawEvent("openai-responses", data))
+            self.raw(event)
 
     def _say(self, text: str) -> None:
         self._said = True
@@ -129,7 +128,7 @@ class ResponsesDecoder(EventStreamDecoder):
             self._end_call(item, index)
         else:
             self.out.append(ProviderPart(item))
-            self._raw(item)
+            self.raw(item)
 
     def _message(self, item: Json) -> None:
         streamed, citations = self._said, []
@@ -137,7 +136,7 @@ class ResponsesDecoder(EventStreamDecoder):
             if block["type"] == "refusal":
                 self._refusal += block["refusal"]
             elif "text" not in block:
-                self._raw(block)
+                self.raw(block)
             elif not streamed:
                 self._say(block["text"])
             for note in block.get("annotations") or ():
@@ -145,7 +144,7 @@ class ResponsesDecoder(EventStreamDecoder):
                     title = note.get("title") or note.get("filename")
                     citations.append(citation(note.get("url"), title))
                 else:
-                    self._raw(note)
+                    self.raw(note)
         if self._said:
             self.out.append(TextEnd(tuple(citations), _fields(item, "id", "phase") or None))
         self._said = False

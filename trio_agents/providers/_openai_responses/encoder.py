@@ -64,6 +64,8 @@ def encode(request: ChatRequest, name: str, provider: str, profile: Profile) -> 
     if output_spec := request.output:
         schema = {"name": output_spec.name, "schema": output_spec.schema}
         body["text"] = {"format": {"type": "json_schema", **schema, "strict": output_spec.strict}}
+        if profile.chat_schema_field:
+            body["response_format"] = {"type": "json_schema", "json_schema": output_spec}
     return without_none(body)
 
 
