@@ -56,8 +56,7 @@ class _ChunkChannel(EventChannel):
     def take(self) -> Any:
         self._other_bytes -= self._sizes.popleft()
         if self._producer_waits:
-            self._producer_waits = False
-            self._producers.unpark_all()
+            self._wake_one()
         return self.ready.popleft()
 
     def stop_waiting(self, on_full: Callable[[], None]) -> None:
