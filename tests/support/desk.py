@@ -21,7 +21,9 @@ def say(client, text, thread, after_tool=None):
             event = json.loads(line[5:]) if line.startswith("data:") else {"type": ""}
             assert event["type"] != "RUN_ERROR", event
             if event.get("name") == "tool-approval":
-                client.post("/approve", json={"approval": event["value"]["approval"], "allow": True})
+                client.post(
+                    "/approve", json={"approval": event["value"]["approval"], "allow": True}
+                )
             elif event["type"] == "TOOL_CALL_RESULT":
                 results.append(event["content"])
                 if after_tool and after_tool():
