@@ -16,7 +16,7 @@ def refund(number):
 
 
 def quote_the_passages(request):
-    return answer(request.json["messages"][-1]["content"])(request)
+    return answer(str(request.json["messages"][-1]["content"]))(request)
 
 
 async def test_a_day_at_the_desk(tmp_path):
@@ -27,7 +27,7 @@ async def test_a_day_at_the_desk(tmp_path):
         if last["role"] == "tool":
             slow = len(refunds_asked) <= 2  # The one that is stopped, and the one that is killed.
             return chunked(delta(content="..."), STALL) if slow else answer("Done.")(request)
-        if last["content"].startswith("Refund"):
+        if str(last["content"]).startswith("Refund"):
             refunds_asked.append(last)
             return refund(int(last["content"][-5:-1]))(request)
         if "tools" in request.json:
