@@ -1,9 +1,10 @@
 """How recovery grows with the number of dead calls, and an append with a conversation's length.
 
-python -m tests.benchmarks.durable_scaling
+python -m tests.benchmarks.durable_scaling [SQLite | PostgreSQL]
 """
 
 import logging
+import sys
 import tempfile
 import time
 
@@ -64,7 +65,7 @@ async def appending(place, turns):
 def main():
     server = PostgresServer()
     try:
-        for name in ("SQLite", "PostgreSQL"):
+        for name in sys.argv[1:] or ("SQLite", "PostgreSQL"):
             for work, sizes in (recovery, (1000, 10_000)), (appending, (10, 10_000)):
                 for size in sizes:
                     with tempfile.TemporaryDirectory() as folder:

@@ -120,6 +120,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=300)
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--only", choices=["SQLite", "PostgreSQL"])
     args, server = parser.parse_args(), PostgresServer()
     try:
         with tempfile.TemporaryDirectory() as folder:
@@ -128,6 +129,8 @@ def main():
                 "PostgreSQL": lambda: Place(folder, server.new_database()),
             }
             for (name, new_place), at_once in itertools.product(places.items(), (1, 100)):
+                if args.only not in (None, name):
+                    continue
                 figures = compare(new_place, args.calls, at_once, args.repeat)
                 print(f"{name}, {at_once} at once: {figures}", flush=True)
     finally:

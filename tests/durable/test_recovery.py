@@ -20,6 +20,7 @@ from trio_agents import (
     RecoveryReport,
     ToolContext,
     UsageError,
+    UserMessage,
     tool,
 )
 from trio_agents.pipeline import step
@@ -278,6 +279,23 @@ async def test_calls_on_one_conversation_take_turns_across_stores(place):
         answers = [message.text for message in await store.read("c")][1::2]
     assert answers == [str(number) for number in range(1, 30, 2)]
     assert place.sql("SELECT * FROM trio_agents_seats") == []
+
+
+@pytest.mark.parametrize("turns", [3, 200])
+async def test_calls_that_begin_together_each_get_their_own_history(place, turns):
+    model = ScriptedModel(lambda request: " ".join(it.text for it in request.messages), repeat=True)
+
+    async def ask(name):
+        result = await Agent(model, store=store).run("go", conversation=name)
+        assert result.output == " ".join([name] * (turns if name == "a" else 1) + ["go"])
+
+    async with place.store() as store:
+        async with trio.open_nursery() as nursery:
+            for name in ["a"] * turns + ["B", "c"]:
+                nursery.start_soon(store.add, name, [UserMessage(name)])
+        async with trio.open_nursery() as nursery:
+            for name in "aBc":
+                nursery.start_soon(ask, name)
 
 
 async def test_concurrent_calls_share_flushes(file, world):

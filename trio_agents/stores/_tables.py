@@ -10,8 +10,7 @@ from ._driver import Row, Session, new_id
 
 FORMAT_VERSION = 1
 
-_READS_IN_A_BATCH = 4
-_SHORT_TURNS = 32
+_TURNS_READ_IN_A_BATCH = 128
 
 CallState: TypeAlias = Literal["running", "parked", "undoing", "unsettled", "committed", "undone"]
 
@@ -119,7 +118,7 @@ DROP_STEPS = "DELETE FROM trio_agents_steps WHERE call = ?"
 
 
 def messages_of(turns: Sequence[Row]) -> list[Message]:
-    return [message for (turn,) in turns for message in messages_from_json(turn)]
+    return [message for turn in turns for message in messages_from_json(turn[0])]
 
 
 def changeable(row: CallRow) -> Sequence[object]:
@@ -136,6 +135,20 @@ def _parameters(action: str, row: CallRow) -> Sequence[object]:
     return *changeable(after), row.id, row.claim
 
 
+def _read_if_short(conversations: list[str], session: Session) -> dict[str, list[Row]] | None:
+    """Reading with the write saves each call a trip to another thread, but holds up the rest."""
+    rows = session.run(
+        "SELECT messages, conversation FROM trio_agents_turns"
+        f" WHERE conversation IN ({', '.join('?' * len(conversations))})"
+        f" ORDER BY conversation, id LIMIT {_TURNS_READ_IN_A_BATCH + 1}",
+        *conversations,
+    )
+    found: dict[str, list[Row]] = {conversation: [] for conversation in conversations}
+    for row in rows:
+        found[row[1]].append(row)
+    return found if len(rows) <= _TURNS_READ_IN_A_BATCH else None
+
+
 def apply(writes: Sequence[Write], session: Session) -> list[Any]:
     """Make a batch of writes, with one round trip for each kind. A refused one gives `False`."""
     results: list[Any] = [True] * len(writes)
@@ -149,11 +162,10 @@ def apply(writes: Sequence[Write], session: Session) -> list[Any]:
     sits = sorted([(write, at) for at, write in enumerate(writes) if type(write) is Sit])
     for at in attempt(_SIT, [(at, sit) for sit, at in sits]):
         results[at] = False
-    # Reading here saves a trip to another thread, but must not hold up a busy writer.
-    for sit, at in sits[:_READS_IN_A_BATCH]:
-        if results[at]:
-            turns = session.run(f"{READ_TURNS} LIMIT {_SHORT_TURNS + 1}", sit.conversation)
-            results[at] = len(turns) > _SHORT_TURNS or messages_of(turns)
+    seated = [(sit.conversation, at) for sit, at in sits if results[at]]
+    if seated and (found := _read_if_short([id for id, _ in seated], session)) is not None:
+        for conversation, at in seated:
+            results[at] = messages_of(found[conversation])
     changes = {at: write for at, write in enumerate(writes) if type(write) is Change}
     for at in attempt(_LEAVE, [(at, s) for at, change in changes.items() for s in change.seats]):
         results[at] = not changes[at].needs_seats
