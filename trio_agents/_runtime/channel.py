@@ -143,7 +143,7 @@ class EventChannel:
         self._producer_waits = bool(self._producers)
 
     async def refill(self) -> bool:
-        """Move the next batch to `ready`, and say whether it had anything.
+        """Move the next batch to `ready`, and say whether it was other than the end's marker.
 
         Raises `trio.EndOfChannel` once the call is over.
         """
@@ -152,7 +152,7 @@ class EventChannel:
         self.ready += batch
         if self._discarding:  # The batch may have been on its way already.
             self.discard()
-        return bool(batch)
+        return bool(batch or self.ready)
 
     def mark_end(self) -> None:
         self._send.send_nowait(())

@@ -132,9 +132,7 @@ class Reader(Generic[T]):
                         await channel.refill()
             return bool(channel.ready)
         except trio.EndOfChannel:
-            if channel.ready:
-                return True
-        self._ended = True
+            self._ended = True
         await self._conclude()
         return False
 

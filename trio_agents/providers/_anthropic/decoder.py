@@ -1,6 +1,5 @@
 """Answers in the Messages format."""
 
-
 import msgspec
 
 from ..._http.failures import error_from_body
