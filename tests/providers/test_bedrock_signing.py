@@ -45,6 +45,7 @@ def key_ids(server):
 
 @pytest.mark.parametrize("name", [BEDROCK.model_name, ARN])
 async def test_our_signature_equals_that_of_botocores_client(dummy_keys, monkeypatch, name):
+    pytest.importorskip("botocore", "1.45")  # For the clock that this test stops.
     monkeypatch.setattr(
         botocore.auth, "get_current_datetime", lambda: datetime.datetime(2026, 1, 2)
     )

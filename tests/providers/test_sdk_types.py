@@ -88,6 +88,7 @@ def check_gemini(body):
 
 @functools.cache
 def converse_shape():
+    pytest.importorskip("botocore", "1.45")  # Older service models lack fields that we send.
     session = pytest.importorskip("botocore.session").Session()
     return session.get_service_model("bedrock-runtime").operation_model("Converse").input_shape
 
