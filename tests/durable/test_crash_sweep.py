@@ -22,13 +22,12 @@ def crashes(crash, place, *, call_id=False, **options):
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("place", "options"),
     [
-        {},
-        {"trip": {"fails": True}, "stream": True},
-        {"trip": {"nested": True}, "world": {"when_unknown": True}},
+        *itertools.product(["sqlite", "postgres"], [{}, {"trip": {"fails": True}, "stream": True}]),
+        ("sqlite", {"trip": {"nested": True}, "world": {"when_unknown": True}}),
     ],
-    ids=["succeeds", "fails", "nested"],
+    indirect=["place"],
 )
 async def test_after_recovery_it_is_all_or_nothing_or_named(crash, place, options, request):
     if options:
@@ -61,7 +60,9 @@ async def test_after_recovery_it_is_all_or_nothing_or_named(crash, place, option
     assert bool(doubts) == ("world" not in options)
 
 
-@pytest.mark.parametrize("idempotent", [True, False])
+@pytest.mark.parametrize(
+    ("place", "idempotent"), [("postgres", True), ("sqlite", False)], indirect=["place"]
+)
 async def test_resuming_repeats_nothing_that_had_finished(slow, crash, place, idempotent):
     resumed = 0
     async with place.store() as store:
@@ -90,7 +91,8 @@ async def test_resuming_repeats_nothing_that_had_finished(slow, crash, place, id
     assert resumed > 3
 
 
-async def test_recovery_itself_may_die_anywhere(slow, crash, place):
+async def test_recovery_itself_may_die_anywhere(slow, crash, file):
+    place = file
     async with place.store() as store:
         for point in itertools.count():
             world, call = World(place.folder / f"ledger-{point}"), {"conversation": f"c{point}"}

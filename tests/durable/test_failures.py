@@ -157,6 +157,25 @@ async def test_a_live_call_outlasts_a_restart_and_is_not_taken_for_dead(server, 
     assert (world.standing, postgres.open_rows()) == (["a"], 0)
 
 
+async def test_what_a_crash_drops_before_the_first_flush_is_written_again(postgres, world):
+    class Crash:
+        async def shape(self, messages, invocation):
+            if len(messages) == 1:
+                [(process,)] = postgres.live_owners() - others
+                postgres.sql(
+                    "DELETE FROM trio_agents_seats; DELETE FROM trio_agents_calls;"
+                    " UPDATE trio_agents_owners SET batch = 0"
+                )
+                postgres.sql(f"SELECT pg_terminate_backend({process}, 30000)")
+            return messages
+
+    others = postgres.live_owners()
+    async with postgres.store() as store:
+        result = await world.trip(store, window=Crash()).run("go", conversation="c", call_id="id")
+        assert await store.read("c") == list(result.messages)
+    assert world.standing == ["a", "b", "c"]
+
+
 async def test_a_long_outage_is_named_and_the_call_is_undone_afterwards(server, postgres, world):
     async with postgres.store(timeout=0.5) as store:
         await store.add("c", KEPT)

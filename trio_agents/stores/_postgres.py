@@ -1,6 +1,7 @@
 """A store in PostgreSQL. psycopg's async API needs asyncio, so the blocking one runs in threads."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
@@ -148,6 +149,8 @@ class _Postgres:
         self._writer: _Session | None = None
         self._pool: ConnectionPool | None = None
         self._batch = self._last_landed = 0
+        # The server flushes these by itself within a second, so only the latest can be lost.
+        self._unflushed: deque[tuple[int, Callable[[Session], object]]] = deque(maxlen=4096)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -178,6 +181,7 @@ class _Postgres:
                 " ON CONFLICT (id) DO UPDATE SET seen = now() RETURNING batch, seen",
                 self.owner,
             )
+            self._write_again_what_was_lost(session)
         except BaseException:
             session.connection.close()
             raise
@@ -186,6 +190,16 @@ class _Postgres:
             kwargs=self._settings, min_size=0, max_size=READERS, reconnect_timeout=1, open=True
         )
         return session
+
+    def _write_again_what_was_lost(self, session: _Session) -> None:
+        """A crash of the server may drop what was not flushed, such as the seats of live calls."""
+        if lost := [work for batch, work in self._unflushed if batch > self._last_landed]:
+            session.run("BEGIN")
+            for work in lost:
+                with suppress(FormatError):
+                    work(session)
+            session.run("COMMIT")
+        self._unflushed.clear()
 
     def transact(self, work: Callable[[Session], T], flush: bool, closing: Callable[[], bool]) -> T:
         self._batch += 1
@@ -203,6 +217,10 @@ class _Postgres:
             except psycopg.Error:
                 if not session.connection.closed or not self._has_landed(closing):
                     raise
+            if flush:
+                self._unflushed.clear()
+            else:
+                self._unflushed.append((self._batch, work))
             return result
 
     @contextmanager
