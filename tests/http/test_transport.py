@@ -3,7 +3,7 @@
 import gzip
 import os
 import ssl
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 
 import httpx
 import pytest
@@ -201,3 +201,33 @@ async def test_a_forked_child_takes_none_of_its_parents_connections(monkeypatch)
         monkeypatch.setattr(os, "getpid", lambda: -1)
         await client.get(server.url)
     assert server.accepted == 2
+
+
+@pytest.mark.parametrize("stalls", [False, True])
+async def test_the_read_timeout_of_a_live_stream_counts_each_wait_alone(talk, stalls, mock_clock):
+    turns = trio.Semaphore(0)
+    steps = [step for _ in range(20) for step in (b"x", turns.acquire)]
+    async with talk(chunked(*steps, *[STALL] * stalls)) as (client, _):
+        got = b""
+        response = await client.send(client.build_request("GET", "/", timeout=5), stream=True)
+        async with trio.open_nursery() as nursery:
+
+            async def pass_time(seconds):
+                await trio.testing.wait_all_tasks_blocked()
+                mock_clock.jump(seconds)
+                await trio.testing.wait_all_tasks_blocked()
+                turns.release()
+
+            async def read():
+                nonlocal got
+                async for piece in response.aiter_raw():
+                    got += piece
+                    mock_clock.jump(100)  # A slow reader is no stall.
+                    nursery.start_soon(pass_time, 6 if stalls and len(got) == 20 else 4)
+
+            with pytest.raises(httpx.ReadTimeout) if stalls else nullcontext():
+                await read()
+            await response.aclose()
+        assert len(got) == 20
+        system = trio.lowlevel.current_root_task().child_nurseries
+        assert not [task for it in system for task in it.child_tasks if "Stall" in task.name]

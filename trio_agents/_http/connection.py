@@ -6,9 +6,14 @@ import ssl
 from collections.abc import Awaitable, Callable
 
 import trio
+from trio import current_time
+from trio.lowlevel import wait_readable
+
+from .stall import StallTimer
 
 _READ_SIZE = 64 * 1024  # Above 128 KiB, malloc maps and unmaps memory for each read.
 _SEND_SIZE = 256 * 1024
+_WAITS_OF_A_LIVE_STREAM = 8
 _RECORD_SIZE = 16 * 1024
 
 
@@ -18,10 +23,12 @@ class Connection:
     It belongs to no Trio run, and closes without a checkpoint.
     """
 
-    __slots__ = ("_socket", "idle_since")
+    __slots__ = ("_socket", "_timer", "_waits", "idle_since")
 
     def __init__(self, raw: socket.socket) -> None:
         self._socket = raw
+        self._timer: StallTimer | None = None
+        self._waits = 0
         self.idle_since = 0.0
 
     async def _wait(
@@ -44,11 +51,30 @@ class Connection:
         """All that has arrived, or `b""` at the end."""
         while True:
             # Waiting first is the checkpoint, and saves a live stream one failed read per token.
-            await self._wait(trio.lowlevel.wait_readable, patience)
+            if (timer := self._timer) is None:
+                await self._wait(wait_readable, patience)
+                self._waits += 1
+                if self._waits >= _WAITS_OF_A_LIVE_STREAM and 0 < patience < math.inf:
+                    self._timer = StallTimer(self._socket, patience)
+            else:
+                timer.due = current_time() + patience
+                try:
+                    await wait_readable(self._socket)
+                except trio.ClosedResourceError:
+                    raise TimeoutError("timed out") from None
+                finally:
+                    timer.due = math.inf
             try:
                 return self._socket.recv(_READ_SIZE)
             except BlockingIOError:
                 continue
+
+    def end_response(self) -> bool:
+        """Stop the stall timer, and say whether there was one."""
+        timer, self._timer, self._waits = self._timer, None, 0
+        if timer is not None:
+            timer.stop()
+        return timer is not None
 
     def is_quiet(self) -> bool:
         """Whether an idle connection is still open, with nothing unasked-for on it."""

@@ -9,6 +9,7 @@ import httptools
 import httpx
 
 from .connection import Connection
+from .stall import StallTimer
 
 MAX_HEAD_BYTES = 100 * 1024
 # Under this key a response's extensions hold its `Exchange`, to be read with no generator between.
@@ -94,7 +95,7 @@ class Exchange(httpx.AsyncByteStream):
             while not self._parts.status:
                 await self._receive()
         except BaseException:
-            self.close()
+            await self.aclose()
             raise
         extensions = {EXCHANGE: self, "http_version": b"HTTP/1.1"}
         return httpx.Response(
@@ -174,14 +175,15 @@ class Exchange(httpx.AsyncByteStream):
             return data
         raise StopAsyncIteration
 
-    def close(self) -> None:
+    async def aclose(self) -> None:
+        """Never raises `Cancelled`."""
         connection, self._connection = self._connection, None
         if connection is not None:
             self._parts.parser = None  # Ends a reference cycle.
+            had_timer = connection.end_response()
             if self._parts.reusable and self._sent:
                 self._release(connection)
             else:
                 connection.close()
-
-    async def aclose(self) -> None:
-        self.close()
+            if had_timer:
+                await StallTimer.wait_for_stopped()

@@ -61,7 +61,7 @@ class Reply:
     async def aclose(self) -> None:
         """Never raises `Cancelled`."""
         if self._exchange is not None:
-            self._exchange.close()
+            await self._exchange.aclose()
             self.response.stream = self._exchange  # httpx's wrapper is in a cycle with it.
             return
         assert self._pieces is not None
