@@ -62,15 +62,12 @@ async def test_a_tool_round_leaks_no_tag(model):
     assert "17" in text and "<" not in text
 
 
-async def test_tools_are_called_when_needed_and_only_then(model):
+async def test_a_greeting_needs_no_tool_and_a_follow_up_gets_one(model):
     agent = Agent(model, tools=[get_weather], settings=ModelSettings(max_tokens=40))
-    for prompt, cities in [
-        ("Hello!", []),
-        ("Weather in Rome?", ["Rome"]),
-        ("And in Oslo?", ["Oslo"]),
-    ]:
+    assert not (await agent.run("Hello!")).tool_executions
+    for prompt, city in [("Weather in Rome?", "Rome"), ("And in Oslo?", "Oslo")]:
         result = await agent.run(prompt, conversation="one")
-        assert [run.call.arguments["city"] for run in result.tool_executions] == cities
+        assert [run.call.arguments["city"] for run in result.tool_executions] == [city]
         assert "<" not in result.output
 
 

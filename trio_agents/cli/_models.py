@@ -27,6 +27,10 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--base-url", metavar="URL", help="the provider's address, if not its own")
 
 
+def is_local(args: argparse.Namespace) -> bool:
+    return bool(args.model.partition(":")[0].strip().lower() == "local")
+
+
 def _echo(request: ChatRequest) -> str:
     said = [message.text for message in request.messages if isinstance(message, UserMessage)]
     return f"This is a scripted answer to: {said[-1]}"
@@ -37,7 +41,7 @@ async def chosen_model(
     args: argparse.Namespace, *, scripted: Model | None = None
 ) -> AsyncIterator[Model]:
     """Open the model that the options name. `scripted` replaces the script that only echoes."""
-    if args.base_url and args.model.partition(":")[0] in ("local", "scripted"):
+    if args.base_url and (is_local(args) or args.model == "scripted"):
         raise UsageError("--base-url needs a provider's model, such as --model openai:NAME")
     if args.model == "scripted":
         from ..testing import ScriptedModel
@@ -51,6 +55,6 @@ async def chosen_model(
             opened = True
             yield model
     except (ModelError, MissingExtraError) as error:
-        if not opened and args.model.partition(":")[0] == "local":
+        if not opened and is_local(args):
             error.add_note(_OTHER_MODELS)
         raise

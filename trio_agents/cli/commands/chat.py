@@ -15,7 +15,7 @@ from ... import Agent, Limits, UsageError, rag, stores
 from ...memory import TokenWindow
 from .._chat import Chat
 from .._mcp_options import add_mcp_arguments, chosen_servers
-from .._models import add_model_arguments, chosen_model
+from .._models import add_model_arguments, chosen_model, is_local
 from ._knowledge import add_index_arguments, chosen_index
 
 # Half the local model's context. Tools and the answer need the rest.
@@ -65,7 +65,7 @@ def _store(args: argparse.Namespace) -> "stores.MemoryStore | stores.SQLiteStore
 async def _chat(args: argparse.Namespace) -> int:
     chat = Chat(args.conversation or "chat", args.allow, args.prompt)
     store, tokens = _store(args), args.window
-    if tokens is None and args.model.partition(":")[0] == "local":
+    if tokens is None and is_local(args):
         tokens = LOCAL_WINDOW
     window = None if tokens is None else TokenWindow(tokens)
     async with AsyncExitStack() as stack:

@@ -10,9 +10,9 @@ import sys
 
 import trio
 
-from ... import Agent, AnswerError, Limits, ToolCall, events, tool
+from ... import Agent, AnswerError, Limits, ModelSettings, ToolCall, events, tool
 from ...testing import Pause, ScriptedModel, tool_call
-from .._models import add_model_arguments, chosen_model
+from .._models import add_model_arguments, chosen_model, is_local
 from .._terminal import one_line
 from .._transcript import Transcript
 
@@ -85,10 +85,12 @@ async def _book(agent: Agent, bookings: Bookings, city: str, nights: int, *, sto
 async def _demo(args: argparse.Namespace) -> None:
     bookings = Bookings()
     async with chosen_model(args, scripted=_script()) as model:
+        # Whether the small model acts, or asks for dates, is too close a call to leave to it.
         agent = Agent(
             model,
             system=SYSTEM,
             tools=[bookings.book_flight, bookings.book_hotel],
+            settings=ModelSettings(tool_choice="required") if is_local(args) else None,
             limits=Limits(rounds=6),
         )
         print("\n1. A call that runs to its end\n")

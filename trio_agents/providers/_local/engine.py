@@ -18,6 +18,12 @@ from ..._vocabulary.json import dumps, loads
 _WORKER = str(Path(__file__).with_name("worker.py"))
 # Each waiting request costs the worker a thread and a socket, so the rest wait here.
 _MAX_CONNECTIONS = 32
+_ENVIRONMENT = {
+    "RUST_LOG": "off",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    # On a busy machine, threads that spin for long keep each other from the cores.
+    "CANDLE_BARRIER_POOL_SPIN_LIMIT": "1000",
+}
 _DIED = "the process that runs {} died, most likely because memory is short."
 
 
@@ -80,7 +86,7 @@ class Engine:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=None if self._progress else subprocess.DEVNULL,
-            env={"RUST_LOG": "off", "HF_HUB_DISABLE_TELEMETRY": "1", **os.environ},
+            env={**_ENVIRONMENT, **os.environ},
         )
         assert process.stdout is not None
         async with process.stdout as output:
