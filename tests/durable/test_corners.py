@@ -112,10 +112,13 @@ async def test_a_result_that_no_longer_fits_blocks_a_new_attempt(file, world):
 
 
 async def test_tools_that_are_not_listed_in_time_leave_the_call_as_it_was(file, world):
+    async def never(invocation):
+        await trio.sleep_forever()
+
     await leave_dead(file, world, call_id="id")
     async with file.store() as store:
         limits = Limits(store_timeout=0.3)
-        stuck = Agent(ScriptedModel(), tools=lambda _: trio.sleep_forever(), store=store)
+        stuck = Agent(ScriptedModel(), tools=never, store=store)
         with pytest.raises(TrioAgentsError, match=r"in time|in 0\.3 s"):
             await stuck.run("go", call_id="id", limits=limits)
         assert (await world.trip(store).abandon("id")).state == "undone"
@@ -168,7 +171,7 @@ async def test_a_stream_resumes_with_paused_rounds_edits_and_an_unfinished_tool(
     agent = build(file.store(), 1000)
     async with die_during(agent, call_id="id"):
         with trio.fail_after(30):
-            while not (record := await Calls(agent.store).get("id")) or "ran" not in str(record):
+            while "state='ran'" not in str(await Calls(agent.store).get("id")):  # noqa: ASYNC110
                 await trio.sleep(0.005)
     async with file.store() as store:
         result = await by_events(build(store, 0), "go", [], call_id="id")
