@@ -50,7 +50,7 @@ class ToolContext(Generic[D]):
     def dependencies(self) -> D:
         dependencies: D = self.invocation.dependencies
         if type(dependencies) is LostDependencies:
-            dependencies.refuse()
+            self.invocation.dependencies.refuse()
         return dependencies
 
     async def progress(self, progress: object) -> None:

@@ -185,7 +185,8 @@ class _Postgres:
         except BaseException:
             session.connection.close()
             raise
-        self.reconnected, self._writer = self._writer and now, session
+        self.reconnected = None if self._writer is None else now
+        self._writer = session
         self._pool = self._pool or ConnectionPool(
             kwargs=self._settings, min_size=0, max_size=READERS, reconnect_timeout=1, open=True
         )

@@ -248,7 +248,7 @@ class Journal:
     async def after_undo(self, effect: Effect) -> None:
         self.leaves_effects |= isinstance(effect.error, NoDependenciesError)
         for key, it in self._keys_of(effect):
-            fields = {"effect": it.state, "dropped": not self._undoing}
+            fields: dict[str, Any] = {"effect": it.state, "dropped": not self._undoing}
             if it.error is not None:
                 fields["error"] = repr(it.error)
             if any(self.entries[key].get(name) != value for name, value in fields.items()):
