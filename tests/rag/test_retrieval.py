@@ -201,6 +201,7 @@ async def test_a_retriever_is_a_tool():
     async with agent.stream("q", dependencies="acme") as events:
         [found] = [event async for event in events if isinstance(event, RetrievedContents)]
     assert found == RetrievedContents((Content("x</passage>"),))
+    assert events.result.sources == found.contents
     assert model.requests[1].messages[-1].text == '<passage number="1">\nx&lt;/passage>\n</passage>'
     assert (asked[0], asked[0].invocation.dependencies) == ("refunds", "acme")
 

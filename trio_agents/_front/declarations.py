@@ -39,9 +39,9 @@ def prompt(*, system: str | None = None, user: str | None = None) -> Callable[[F
     return declare
 
 
-def _marker(annotation: Any) -> type | None:
+def marker_of(annotation: Any) -> type | None:
     if is_union(annotation):
-        return next(filter(None, map(_marker, get_args(annotation))), None)
+        return next(filter(None, map(marker_of, get_args(annotation))), None)
     notes = annotation.__metadata__ if get_origin(annotation) is Annotated else ()
     found = (
         m for m in (Conversation, Dependencies, Attachment) if m in (*notes, *map(type, notes))
@@ -67,7 +67,7 @@ class Declaration:
         for parameter in parameters:
             if parameter.kind in (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD):
                 raise DefinitionError(f"{label}: {parameter} has no name for a template to use")
-            marked.setdefault(_marker(resolve(parameter.annotation, method)), []).append(
+            marked.setdefault(marker_of(resolve(parameter.annotation, method)), []).append(
                 parameter.name
             )
         self._attachments = marked.get(Attachment, [])

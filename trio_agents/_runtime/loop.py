@@ -41,12 +41,12 @@ async def converse(plan: Plan, question: Question, call: Call[Any]) -> Result[An
 
     for number in range(first, limits.rounds + 1):
         shown = await plan.window.shape(messages, invocation) if plan.window else messages
-        _check_tokens(call)
+        check_tokens(call)
         round = Round(call, plan, toolbox, number, cleared)
         turn.rounds.append(round)
         request = ChatRequest(tuple(shown), tools=toolbox.specs, settings=settings, output=output)
         response = await round.ask(request)
-        _check_tokens(call)
+        check_tokens(call)
         cut_off = _is_cut_off(plan, question, response)
 
         if (round.runs or response.finish_reason == "paused") and not cut_off:
@@ -95,8 +95,8 @@ async def _open(
         call.spawn(partial(moderate, plan.moderation, message, cleared), "moderation")
     if plan.retrieval is not None:
         message, sources = await plan.retrieval.augment(message, history, invocation)
-        turn.sources = tuple(sources)
-        await call.emit(RetrievedContents(turn.sources))
+        call.observer.sources = tuple(sources)
+        await call.emit(RetrievedContents(call.observer.sources))
     system = question.system
     if callable(system):
         system = await settled(system(invocation))
@@ -109,11 +109,17 @@ def _free_to_answer(plan: Plan, settings: ModelSettings) -> ModelSettings:
     return evolve(settings, tool_choice="auto") if forced else settings
 
 
-def _check_tokens(call: Call[Any]) -> None:
+def check_tokens(call: Call[Any]) -> None:
     for outer in call.lineage():
         limit = outer.limits.tokens
         if limit is not None and outer.observer.usage.total_tokens > limit:
             raise errors.LimitError(f"the call passed Limits.tokens ({limit})")
+
+
+def reached_own_limit(response: ChatResponse, settings: ModelSettings) -> bool:
+    """Whether plain text ended at a token limit that the caller set."""
+    limit = response.max_tokens or settings.max_tokens
+    return response.finish_reason == "length" and bool(limit) and not response.tool_calls
 
 
 def _is_cut_off(plan: Plan, question: Question, response: ChatResponse) -> bool:
@@ -121,8 +127,9 @@ def _is_cut_off(plan: Plan, question: Question, response: ChatResponse) -> bool:
     reason = response.finish_reason
     if reason in CLEAN_ENDS:
         return False
-    limit = response.max_tokens or (plan.model.settings | question.settings).max_tokens
-    as_asked = reason == "length" and limit and not question.output and not response.tool_calls
+    as_asked = not question.output and reached_own_limit(
+        response, plan.model.settings | question.settings
+    )
     if as_asked or question.accept_incomplete:
         return True
     text = "" if plan.output_guardrails else response.text

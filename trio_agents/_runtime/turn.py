@@ -14,7 +14,7 @@ from .._vocabulary.messages import (
     UserMessage,
 )
 from .._vocabulary.requests import FinishReason
-from .._vocabulary.results import Content, Result
+from .._vocabulary.results import Result
 from .call import Call
 from .round import Round
 
@@ -25,7 +25,6 @@ class Turn:
     def __init__(self, call: Call[Any]) -> None:
         self.prompt: UserMessage | None = None
         self.rounds: list[Round] = []
-        self.sources: tuple[Content, ...] = ()
         self.kept = True
         self.finished: list[Message] | None = None
         self._channel = call.channel
@@ -69,7 +68,7 @@ class Turn:
         runs = [run for round in self.rounds for _, run in sorted(round.runs.items())]
         executions = tuple([run.execution() for run in runs if run.started or run.message])
         usage, messages = self._observer.usage, tuple(self.messages())
-        return Result(output, usage, messages, finish_reason, executions, self.sources)
+        return Result(output, usage, messages, finish_reason, executions, self._observer.sources)
 
 
 def whole(round: Round) -> list[Message]:

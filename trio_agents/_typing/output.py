@@ -41,7 +41,7 @@ class OutputType(Generic[T]):
 
     def parse(self, text: str) -> T:
         """Raises `MismatchError` with what to tell the model."""
-        value = _json_in(text)
+        value = json_in(text)
         if self.wrapped and type(value) is dict and value.keys() == {WRAPPER_KEY}:
             value, root = value[WRAPPER_KEY], f".{WRAPPER_KEY}"
         else:
@@ -67,7 +67,7 @@ def output_type(annotation: Any) -> OutputType[Any]:
     return _cached(annotation)
 
 
-def _json_in(text: str) -> Any:
+def json_in(text: str) -> Any:
     """The JSON of an answer that may have a code fence, or prose, around it."""
     try:
         return loads(text)

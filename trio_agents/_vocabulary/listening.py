@@ -103,9 +103,9 @@ def hooks_of(listeners: Iterable[object]) -> Hooks:
 
 
 class Observer:
-    """Tells one call's listeners what happens in it, and counts its tokens."""
+    """Tells one call's listeners what happens in it, and gathers its tokens and sources."""
 
-    __slots__ = ("hooks", "invocation", "parent", "usage")
+    __slots__ = ("hooks", "invocation", "parent", "sources", "usage")
 
     def __init__(self, invocation: Invocation, hooks: Hooks, parent: "Observer | None") -> None:
         if parent is not None and parent.hooks:
@@ -116,6 +116,7 @@ class Observer:
         self.hooks: Hooks = hooks
         self.parent = parent
         self.usage = NO_USAGE
+        self.sources: tuple[Content, ...] = ()
 
     def notify(self, name: str, *details: object) -> None:
         for hook in self.hooks.get(name, ()):

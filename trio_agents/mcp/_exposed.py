@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from .._front.agent import Agent
-from .._front.declarations import Dependencies, _marker
+from .._front.declarations import Dependencies, marker_of
 from .._front.streams import EventStream, TextStream
 from .._offload import is_async, name_of
 from .._tools.tool import AnyTool, Tool
@@ -37,7 +37,7 @@ def _method_tool(method: Callable[..., Any], dependencies: object) -> AnyTool:
     ours = {
         name: dependencies
         for name, parameter in signature.parameters.items()
-        if _marker(resolve(parameter.annotation, method)) is Dependencies
+        if marker_of(resolve(parameter.annotation, method)) is Dependencies
     }
     return Tool(partial(method, **ours), method.__name__)
 

@@ -9,7 +9,7 @@ from attrs import evolve
 from .._front.agent import Agent, CallOptions
 from .._models.protocol import Model, full_model
 from .._runtime.call import Call
-from .._runtime.loop import _check_tokens
+from .._runtime.loop import check_tokens, reached_own_limit
 from .._runtime.tool_run import ToolRun
 from .._tools.approval import Approver
 from .._tools.tool import AnyTool
@@ -59,7 +59,7 @@ def model_flow(
         if settings is not None:
             request = evolve(request, settings=settings | request.settings)
         observer, builder = call.observer, ResponseBuilder()
-        _check_tokens(call)
+        check_tokens(call)
         observer.requested(full, request)
         try:
             async with full.stream(request) as chunks:
@@ -75,10 +75,11 @@ def model_flow(
             raise
         response = builder.response()
         observer.answered(response)
-        _check_tokens(call)
+        check_tokens(call)
         reason = response.finish_reason
-        limit = response.max_tokens or (full.settings | request.settings).max_tokens
-        as_asked = reason == "length" and limit and not (request.output or response.tool_calls)
+        as_asked = not request.output and reached_own_limit(
+            response, full.settings | request.settings
+        )
         if reason not in ("stop", "tool_calls") and not (as_asked or accept_incomplete):
             raise IncompleteAnswerError(response.text or response.refusal, reason)
 

@@ -8,7 +8,7 @@ import trio
 from .._front.agent import Agent
 from .._models.protocol import Model
 from .._typing.conversion import MismatchError
-from .._typing.output import _json_in
+from .._typing.output import json_in
 from .._typing.partial import PartialJSON
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import DefinitionError, OutputError, UsageError
@@ -101,7 +101,7 @@ def partial_json() -> Step[str | ChatChunk, Any]:
                     await out.room()
         answer = "".join(pieces)
         try:
-            whole = _json_in(answer)
+            whole = json_in(answer)
         except MismatchError as fault:
             raise OutputError(f"the answer is not JSON: {fault}", answer) from None
         if shown is None or whole != shown:

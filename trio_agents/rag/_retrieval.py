@@ -12,7 +12,7 @@ from .._tools.context import ToolContext
 from .._tools.tool import AnyTool, Tool
 from .._vocabulary.errors import CompensationError, DefinitionError, UsageError
 from .._vocabulary.events import RetrievedContents
-from .._vocabulary.listening import notify
+from .._vocabulary.listening import current_observer, notify
 from .._vocabulary.messages import Message, UserMessage
 from .._vocabulary.results import Content, Invocation
 from ._concurrency import gather
@@ -171,6 +171,8 @@ def retrieval_tool(
             query: What to look for.
         """
         contents = await retrieval(Query(query, invocation=context.invocation))
+        if (observer := current_observer.get()) is not None:
+            observer.sources += tuple(contents)
         if context.emit is not None:
             await context.emit(RetrievedContents(tuple(contents)))
         return delimited(contents) or "Nothing was found."
