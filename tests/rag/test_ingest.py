@@ -1,3 +1,4 @@
+import argparse
 import io
 import os
 import signal
@@ -8,7 +9,8 @@ import pytest
 import trio
 
 from tests.rag.helpers import WordEmbedder, everything, texts
-from trio_agents import DefinitionError, rag
+from trio_agents import DefinitionError, UsageError, rag
+from trio_agents.cli.commands import ingest as command
 from trio_agents.testing import cancellation_sweep
 
 pytest.importorskip("semantic_text_splitter")
@@ -168,8 +170,71 @@ async def test_running_again_does_only_what_changed(folder, index, tmp_path):
 
     await index.delete(where={"heading": "B"})
     assert (await rag.ingest(folder, index)).updated == ["a.md"]
-    await rag.ingest(folder, index, metadata={"tenant": "t"})
-    assert await index.count(where={"tenant": "t"}) == 4
+    await rag.ingest(folder, index, metadata={"tenant": "t"}, collection=str(folder.resolve()))
+    assert (await index.count(where={"tenant": "t"}), await index.count()) == (4, 5)
+
+
+@every_index
+async def test_a_tenant_cannot_replace_anothers_documents_by_accident(folder, index):
+    await rag.ingest(filled(folder, {"a.txt": "acme's"}), index, metadata={"tenant": "acme"})
+    filled(folder, {"a.txt": "globex's"})
+    for metadata in ({"tenant": "globex"}, None):
+        with pytest.raises(UsageError, match="other metadata"):
+            await rag.ingest(folder, index, metadata=metadata)
+    await rag.ingest(folder, index, metadata={"tenant": "globex"}, collection="globex")
+    for tenant in ("acme", "globex"):
+        assert texts(await index.search("any", where={"tenant": tenant})) == [f"{tenant}'s"]
+
+    await index.upsert([rag.Content("loose")])
+    assert await index.collections() == [str(folder.resolve()), "globex"]
+    assert [await index.delete_collection("globex") for _ in range(2)] == [1, 0]
+    assert sorted(texts(await everything(index))) == ["acme's", "loose"]
+
+
+def test_the_command_names_a_folder_that_has_moved_and_removes_it(folder, monkeypatch, capsys):
+    def run(path, *options):
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        assert command.run(parser.parse_args([str(path), "--db", str(db), *options])) == 0
+        return capsys.readouterr()
+
+    monkeypatch.setattr(rag, "LocalEmbeddings", WordEmbedder)
+    monkeypatch.setenv("HF_HUB_VERBOSITY", "error")
+    db, moved = folder.with_name("kb.db"), folder.with_name("moved")
+    assert "--remove" not in run(filled(folder, {"a.txt": "one"})).err
+    assert f"holds {folder.resolve()}, which is not there" in run(folder.rename(moved)).err
+    assert run(folder, "--remove").out == "1 removed\n"
+    with pytest.raises(UsageError, match=r"its folders are: .*moved"):
+        run(folder, "--remove")
+    assert "1 unchanged" in run(moved).out
+
+
+@pytest.mark.parametrize(
+    ("text", "declared", "saved"),
+    [
+        ("“Très” €5", "ISO-8859-1", "cp1252"),
+        ("Très", "iso-8859-1", "utf-8"),
+        ("Très", "windows-1252", "cp1252"),
+        ("Zażółć gęślą jaźń", "iso-8859-2", "iso-8859-2"),
+        ("Возврат", "koi8-r", "koi8-r"),
+        ("返品は十四日以内", "euc-jp", "euc-jp"),
+        *(("plain", f"iso-8859-{n}", "ascii") for n in range(3, 17)),
+    ],
+)
+async def test_a_page_that_declares_its_charset(folder, index, text, declared, saved):
+    page = f'<meta charset="{declared}"><p>{text}'.encode(saved)
+    await rag.ingest(filled(folder, {"a.html": page}), index)
+    assert texts(await everything(index)) == [text]
+
+
+async def test_bookmarks_do_not_hide_that_a_pdf_is_scanned(folder, index):
+    document = pytest.importorskip("fpdf").FPDF()
+    for title in ("One", "Two"):
+        document.add_page()
+        document.start_section(title)
+        document.image(pytest.importorskip("PIL.Image").new("L", (9, 9)))
+    report = await rag.ingest(filled(folder, {"a.pdf": bytes(document.output())}), index)
+    assert "scanned" in report.skipped["a.pdf"]
 
 
 async def test_a_named_collection_may_move(folder, index, tmp_path):

@@ -206,6 +206,15 @@ async def test_a_retriever_is_a_tool():
     assert (asked[0], asked[0].invocation.dependencies) == ("refunds", "acme")
 
 
+async def test_a_tools_passages_are_numbered_as_the_calls_sources():
+    search = tool_call("search", query="refunds")
+    model = ScriptedModel(search, search, "See [3].")
+    agent = Agent(model, retrieval=Retrieval([finding("a")]), tools=[retrieval_tool(finding("b"))])
+    assert texts((await agent.run("q")).sources) == ["a", "b", "b"]
+    for number, request in enumerate(model.requests, 1):
+        assert request.messages[-1].text.startswith(f'<passage number="{number}">')
+
+
 class Recorder(Listener):
     def __init__(self):
         self.seen = []

@@ -72,6 +72,7 @@ class Tables(Protocol):
     def delete_documents(self, collection: str, paths: Sequence[str]) -> None: ...
     def count(self, conditions: Conditions) -> int: ...
     def vectors(self, digests: Sequence[bytes]) -> dict[bytes, Vector]: ...
+    def collections(self) -> Iterable[str]: ...
     def versions(self, collection: str) -> Iterable[tuple[str, str, int]]:
         """Each document's path and version, and how many passages it has now."""
 
@@ -269,6 +270,23 @@ class Index(ABC):
         chosen = None if listed is None else [checked_text(id, "an id") for id in listed]
         await self._open()
         return await self._transact(lambda tables: tables.delete(chosen, conditions), write=True)
+
+    async def collections(self) -> list[str]:
+        """What `ingest` has put here: each folder's absolute path, or the name it was given."""
+        await self._open()
+        return await self._transact(lambda tables: sorted(tables.collections()))
+
+    async def delete_collection(self, collection: str) -> int:
+        """Delete the documents of one of `collections`, and return how many."""
+
+        def delete(tables: Tables) -> int:
+            paths = [path for path, _, _ in tables.versions(collection)]
+            tables.delete_documents(collection, paths)
+            return len(paths)
+
+        checked_text(collection, "collection")
+        await self._open()
+        return await self._transact(delete, write=True)
 
     async def count(self, *, where: Filter | None = None) -> int:
         """How many passages match."""

@@ -11,7 +11,7 @@ from typing import Any
 import trio
 from attrs import Factory, define, evolve, frozen
 
-from .._vocabulary.errors import DefinitionError
+from .._vocabulary.errors import DefinitionError, UsageError
 from .._vocabulary.json import dumps
 from ._concurrency import gather
 from ._embedding import TokenLimit
@@ -25,7 +25,7 @@ from ._splitting import Splitter
 MAX_FILE_BYTES = 50_000_000
 _FEWEST_TOKENS = 16
 # Raise it when the same file would give other passages, so that files are read again.
-_READING_VERSION = 1
+_READING_VERSION = 2
 # While one worker reads or writes, the others keep the embedder busy.
 _WORKERS = 3
 _BATCH_PASSAGES = 64
@@ -76,6 +76,8 @@ class _Folder:
         self.root = Path(folder).expanduser().resolve()
         self.name = _printable(str(self.root))
         self._metadata, self._options = metadata, options
+        # It starts each version, so that a later run can tell whose documents it would replace.
+        self.label = hashlib.sha256(dumps(sorted(metadata.items()))).hexdigest()[:16]
         self.files: dict[str, str] = {}
         self.ignored: list[str] = []
         self.closed: dict[str, str] = {}
@@ -124,8 +126,8 @@ class _Folder:
             data = self._bytes_of(path)
             digest = hashlib.sha256(data)
             settings = _READING_VERSION, limit.tokens, self._options.code_page
-            digest.update(dumps([settings, sorted(self._metadata.items())]))
-            if (version := digest.hexdigest()[:32]) == stored:
+            digest.update(dumps(settings))
+            if (version := f"{self.label}-{digest.hexdigest()[:32]}") == stored:
                 return _Read(path)
             outline = read_outline(data, Path(path).suffix, self._options)
         except UnreadableError as error:
@@ -167,7 +169,8 @@ async def ingest(
     """Index a folder's documents, and remove those that have been deleted from it since.
 
     Every passage gets `metadata`. The index knows the folder by its absolute path, or by
-    `collection`. `code_page` is that of files which are not Unicode; by default it is detected.
+    `collection`, without which other `metadata` than the last run's is refused.
+    `code_page` is that of files which are not Unicode; by default it is detected.
     `progress` is called on the loop as files are done. However it is stopped, each document is
     wholly old or wholly new, and the next run goes on from there.
     """
@@ -181,6 +184,12 @@ async def ingest(
     source = await trio.to_thread.run_sync(_Folder, folder, metadata, options)
     name = source.name if collection is None else checked_text(collection, "collection")
     stored = await index._versions(name)
+    labels = {version.partition("-")[0] for version in stored.values() if "-" in version}
+    if collection is None and labels - {source.label}:
+        raise UsageError(
+            f"the index holds {name} with other metadata, perhaps another tenant's. Name a new "
+            "collection to keep both, or give that path as the collection to replace it"
+        )
     report = IngestReport(len(source.files), ignored=source.ignored, skipped=dict(source.closed))
     show = progress or (lambda report: None)
 

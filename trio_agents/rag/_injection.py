@@ -37,9 +37,9 @@ def _delimit(number: int, content: Content) -> str:
     return f'<passage number="{number}"{labels}>\n{_OUR_TAG.sub("&lt;", content.text)}\n</passage>'
 
 
-def delimited(contents: Sequence[Content]) -> str:
-    """The passages, numbered from 1. None can close its delimiter, or open another."""
-    return "\n".join([_delimit(number, content) for number, content in enumerate(contents, 1)])
+def delimited(contents: Sequence[Content], *, start: int = 1) -> str:
+    """The passages, numbered from `start`. None can close its delimiter, or open another."""
+    return "\n".join([_delimit(number, content) for number, content in enumerate(contents, start)])
 
 
 async def with_instructions(query: str, contents: Sequence[Content]) -> str:

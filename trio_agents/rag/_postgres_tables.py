@@ -152,6 +152,10 @@ class PostgresTables:
         query = "SELECT DISTINCT ON (digest) digest, vector FROM {passages} WHERE digest = ANY (%s)"
         return {digest: as_vector(loads(v)) for digest, v in self._execute(query, list(digests))}
 
+    def collections(self) -> Iterable[str]:
+        query = "SELECT DISTINCT collection FROM {passages} WHERE collection IS NOT NULL"
+        return [name for (name,) in self._execute(query)]
+
     def versions(self, collection: str) -> Iterable[tuple[str, str, int]]:
         query = """SELECT document, min(version), count(*) FROM {passages}
             WHERE md5(collection) = md5(%s) AND collection = %s GROUP BY document"""

@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import Any
 
 import trio
-from attrs import Factory, define, frozen
+from attrs import Factory, define, evolve, frozen
 
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.extras import needs_extra
@@ -199,7 +199,17 @@ def _outline_html(markup: str, outline: Outline) -> None:
     outline.text(flow.take())
 
 
+# What pages declare that is no Windows code page, and so would never be detected.
+_DECLARED = re.compile(
+    rb"""(?:charset|encoding)=["']?(iso-8859-(?:1[0345]|[1-9])|koi8-[ru]|euc-jp)\b""", re.IGNORECASE
+)
+
+
 def _read_html(data: bytes, outline: Outline, options: ReadOptions) -> None:
+    if not options.code_page and (declared := _DECLARED.search(data, 0, 1024)):
+        name = declared[1].decode().lower()
+        # Browsers read Latin-1 as its Windows superset.
+        options = evolve(options, code_page="cp1252" if name == "iso-8859-1" else name)
     _outline_html(_decoded(data, outline, options), outline)
 
 
@@ -258,10 +268,11 @@ def _read_pdf(data: bytes, outline: Outline, options: ReadOptions) -> None:
                 raise UnreadableError("it is encrypted") from None
             raise
         with closing(document):
-            bookmarks, size = _bookmarks(document), 0
+            bookmarks, size, blank = _bookmarks(document), 0, True
             for index, text in enumerate(_pages(document, gaps)):
                 if (size := size + len(text)) > options.max_bytes:
                     raise options.too_large()
+                blank = blank and not text.strip()
                 for level, title in bookmarks.get(index, ()):
                     words = r"\s+".join(map(re.escape, title.split()))
                     if line := re.search(rf"^[\d. ]*{words} *$", text, re.MULTILINE):
@@ -269,7 +280,7 @@ def _read_pdf(data: bytes, outline: Outline, options: ReadOptions) -> None:
                         text = text[line.end() :]
                     outline.heading(level, title)
                 outline.text(text, index + 1)
-    if not outline.sections:
+    if blank:
         raise UnreadableError("it is scanned, or blank: no page has any text")
     if gaps:
         outline.warning = f"these pages are scanned, and were left out: {', '.join(map(str, gaps))}"

@@ -171,10 +171,12 @@ def retrieval_tool(
             query: What to look for.
         """
         contents = await retrieval(Query(query, invocation=context.invocation))
+        start = 1
         if (observer := current_observer.get()) is not None:
+            start += len(observer.sources)  # So that [n] is the call's nth source.
             observer.sources += tuple(contents)
         if context.emit is not None:
             await context.emit(RetrievedContents(tuple(contents)))
-        return delimited(contents) or "Nothing was found."
+        return delimited(contents, start=start) or "Nothing was found."
 
     return Tool(search, name, description=description, read_only=True)

@@ -119,6 +119,10 @@ class SQLiteTables:
         query = "SELECT vector FROM rag_passages WHERE digest = ? LIMIT 1"
         return {d: from_bytes(data) for d in digests for (data,) in self._execute(query, [d])}
 
+    def collections(self) -> Iterable[str]:
+        query = "SELECT DISTINCT collection FROM rag_passages WHERE collection IS NOT NULL"
+        return [name for (name,) in self._execute(query)]
+
     def versions(self, collection: str) -> Iterable[tuple[str, str, int]]:
         return self._execute(
             """SELECT document, min(version), count(*) FROM rag_passages

@@ -12,6 +12,7 @@ import sys
 import trio
 
 from ... import rag
+from ..._vocabulary.errors import UsageError
 from ..._vocabulary.extras import needs_extra
 from .._terminal import one_line
 from ._knowledge import add_index_arguments, chosen_index
@@ -28,6 +29,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--code-page", metavar="NAME", help="of files that are not Unicode (default: detected)"
     )
+    parser.add_argument(
+        "--remove",
+        action="store_true",
+        help="take the folder's documents out of the index instead; it need not exist any more",
+    )
+
+
+async def _remove(args: argparse.Namespace, name: str) -> int:
+    async with chosen_index(args, create=False) as index:
+        if not (removed := await index.delete_collection(name)):
+            held = ", ".join(await index.collections()) or "none"
+            raise UsageError(f"the index holds nothing from {name}; its folders are: {held}")
+        return removed
+
+
+def _note_missing_folders(collections: list[str]) -> None:
+    """A folder that has moved is indexed as a new one, and its old passages are still found."""
+    for name in collections:
+        if os.path.isabs(name) and not os.path.exists(name):
+            note = f"The index also holds {name}, which is not there. If it has moved or is gone,"
+            print(one_line(f"{note} run ingest on that path with --remove."), file=sys.stderr)
 
 
 async def _ingest(args: argparse.Namespace) -> "rag.IngestReport":
@@ -41,16 +63,23 @@ async def _ingest(args: argparse.Namespace) -> "rag.IngestReport":
     async with chosen_index(args, create=True) as index:
         seconds = 0.1 if sys.stderr.isatty() else 10  # A log needs fewer lines.
         with tqdm(desc="Indexing", unit=" files", mininterval=seconds, miniters=0) as bar:
-            return await rag.ingest(
+            report = await rag.ingest(
                 args.folder,
                 index,
                 collection=args.collection,
                 code_page=args.code_page,
                 progress=show,
             )
+        if report.added:
+            await trio.to_thread.run_sync(_note_missing_folders, await index.collections())
+        return report
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.remove:
+        name = args.collection or os.path.realpath(os.path.expanduser(args.folder))
+        print(f"{trio.run(_remove, args, name)} removed")
+        return 0
     if not os.path.isdir(os.path.expanduser(args.folder)):  # Before an empty index is made.
         raise NotADirectoryError(errno.ENOTDIR, "There is no such folder", args.folder)
     report = trio.run(_ingest, args)
