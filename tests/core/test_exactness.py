@@ -1,0 +1,166 @@
+"""Details that a small change to the runtime would break unseen."""
+
+import threading
+
+import pytest
+import trio
+import trio.testing
+
+from tests.support.trips import Ledger
+from trio_agents import (
+    Agent,
+    AssistantMessage,
+    CallStoppedError,
+    ChatResponse,
+    Content,
+    LimitError,
+    Limits,
+    Listener,
+    ToolTimeoutError,
+    Usage,
+    tool,
+)
+from trio_agents.events import RetrievedContents
+from trio_agents.rag import Retrieval
+from trio_agents.testing import Pause, ScriptedModel, tool_call
+
+BOOK = tool_call("book", item="a")
+
+
+async def test_the_token_limit_itself_is_allowed():
+    agent = Agent(ScriptedModel(["ok", Usage(5, 5)], repeat=True))
+    assert (await agent.run("go", limits=Limits(tokens=10))).output == "ok"
+    with pytest.raises(LimitError):
+        await agent.run("go", limits=Limits(tokens=9))
+
+
+async def test_a_call_that_a_tool_begins_in_its_grace_never_starts(autojump_clock):
+    inner = ScriptedModel("unasked")
+
+    @tool
+    async def delegate() -> None:
+        await trio.sleep(2)
+        with pytest.raises(CallStoppedError):
+            await Agent(inner).run("late")
+
+    @delegate.compensate
+    async def nothing(result): ...
+
+    with trio.move_on_after(1):
+        await Agent(ScriptedModel(tool_call("delegate")), tools=[delegate]).run("go")
+    assert not inner.requests
+
+
+async def test_a_task_that_outlives_a_call_makes_calls_of_its_own(nursery):
+    inner, outer_is_over, done = Agent(ScriptedModel("in")), trio.Event(), trio.Event()
+
+    async def later():
+        await outer_is_over.wait()
+        await inner.run("late", conversation="i")
+        done.set()
+
+    await Agent(ScriptedModel("ok"), system=lambda _: nursery.start_soon(later) or "s").run("go")
+    outer_is_over.set()
+    await done.wait()
+    assert len(await inner.store.read("i")) == 2
+
+
+async def test_a_threads_timeout_stops_and_undoes_the_call_inside_it(mock_clock):
+    ledger = Ledger()
+
+    def stall(request):
+        mock_clock.jump(2)
+        return Pause(1000)
+
+    @tool(timeout=1)
+    def delegate() -> None:
+        Agent(ScriptedModel(BOOK, stall), tools=[ledger.book]).run_sync("inner")
+
+    with pytest.raises(ToolTimeoutError):
+        await Agent(ScriptedModel(tool_call("delegate")), tools=[delegate]).run("go")
+    assert ledger.undone == ["a"]
+
+
+async def test_text_that_was_on_its_way_is_not_read_after_stop(autojump_clock):
+    async with Agent(ScriptedModel(["a", Pause(99)])).stream_text("go") as pieces:
+        await anext(pieces)
+
+        async def send_and_stop():
+            await trio.testing.wait_all_tasks_blocked()
+            assert pieces._channel.offer_text(["late"], 4)
+            pieces.cancel()
+
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(send_and_stop)
+            assert [piece async for piece in pieces] == []
+
+
+async def test_no_round_starts_after_a_cancellation_that_a_hook_did_not_notice():
+    asked = []
+
+    class Eager:
+        async def chat(self, request):
+            asked.append(request)
+            return ChatResponse(AssistantMessage("ok"))
+
+    with trio.CancelScope() as scope:
+        await Agent(Eager(), system=lambda _: scope.cancel() or "s").run("go")
+    assert (scope.cancelled_caught, asked) == (True, [])
+
+
+async def test_listeners_hear_no_end_of_a_tool_that_never_started(autojump_clock):
+    ended, limiter = [], trio.CapacityLimiter(1)
+
+    class Ends(Listener):
+        def on_tool_end(self, invocation, execution):
+            ended.append(execution)
+
+    def work() -> None: ...
+
+    model = ScriptedModel(tool_call("work"))
+    async with limiter:
+        with trio.move_on_after(1):
+            await Agent(model, tools=[work], listeners=[Ends()], thread_limiter=limiter).run("go")
+    assert (len(model.requests), ended) == (1, [])
+
+
+async def test_the_call_does_not_wait_for_a_thread_that_it_abandons():
+    release, finished = threading.Event(), []
+
+    @tool(timeout=0.01)
+    def stuck() -> None:
+        finished.append(release.wait(5))
+
+    with pytest.raises(ToolTimeoutError):
+        await Agent(ScriptedModel(tool_call("stuck")), tools=[stuck]).run("go")
+    assert not finished
+    release.set()
+
+
+async def test_later_errors_are_in_the_first_ones_notes():
+    async def fail(name: str) -> None:
+        try:
+            await trio.lowlevel.checkpoint()
+        finally:
+            raise KeyError(name)
+
+    model = ScriptedModel([tool_call("fail", name="a"), tool_call("fail", name="b")])
+    with pytest.raises(KeyError) as caught:
+        await Agent(model, tools=[fail]).run("go")
+    assert repr(caught.value.other_errors[0]) in caught.value.__notes__[0]
+
+
+async def test_passages_are_a_streams_first_event():
+    async def find(query):
+        return [Content("a passage")]
+
+    async with Agent(ScriptedModel("ok"), retrieval=Retrieval([find])).stream("go") as events:
+        assert await anext(events) == RetrievedContents((Content("a passage"),))
+
+
+async def test_finishing_between_rounds_gives_the_last_text_that_was_read(autojump_clock):
+    agent = Agent(ScriptedModel(["Booking.", BOOK], Pause(99)), tools=[Ledger().book])
+    async with agent.stream_text("go") as pieces:
+        await anext(pieces)
+        await trio.sleep(1)
+        assert (await pieces.finish()).output == "Booking."
