@@ -2,9 +2,9 @@
 
 import asyncio
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
-from typing import Any, Self, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, Unpack, overload
 
 from attrs import evolve
 
@@ -12,14 +12,20 @@ from .._front.agent import Agent, CallOptions
 from .._models.protocol import Model
 from .._offload import is_async
 from .._runtime.tool_run import settled
+from .._tools.approval import Decisions
 from .._tools.tool import AnyTool, Tool, ToolOptions
+from .._tools.toolbox import ToolList
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.events import Event
 from .._vocabulary.messages import Prompt
 from .._vocabulary.results import Invocation, Result
 from ._streams import AsyncioStream
 from ._to_asyncio import bridged
-from ._to_trio import Job
+from ._to_trio import Job, run_in_trio
+
+if TYPE_CHECKING:
+    from .._runtime.journal.entries import CallRecord
+    from .._runtime.journal.recovery import RecoveryReport
 
 T = TypeVar("T")
 
@@ -112,7 +118,10 @@ class AsyncioAgent:
     ) -> Result[Any]: ...
     async def run(self, prompt: Prompt, **options: Any) -> Result[Any]:
         """Get one answer. Cancelling the task stops the call, and waits for the undo."""
-        call = partial(self.agent.run, prompt, **_on_callers_loop(options))
+        return await self._call(self.agent.run, prompt, **options)
+
+    async def _call(self, method: Callable[..., Awaitable[T]], /, *args: Any, **options: Any) -> T:
+        call = partial(method, *args, **_on_callers_loop(options))
         return await Job(call, group=self._calls).start().result()
 
     @overload
@@ -138,6 +147,42 @@ class AsyncioAgent:
         """The text of every round, for `async with`. Leaving before its end undoes the call."""
         make = partial(self.agent.stream_text, prompt, **_on_callers_loop(options))
         return AsyncioStream(make, self._calls)
+
+    @overload
+    async def resume(
+        self, call_id: str, decision: Decisions = None, /, **options: Unpack[CallOptions]
+    ) -> Result[str]: ...
+    @overload
+    async def resume(
+        self,
+        call_id: str,
+        decision: Decisions = None,
+        /,
+        *,
+        output: type[T],
+        **options: Unpack[CallOptions],
+    ) -> Result[T]: ...
+    async def resume(
+        self, call_id: str, decision: Decisions = None, /, **options: Any
+    ) -> Result[Any]:
+        """Go on with a parked or dead call, as `Agent.resume` does."""
+        return await self._call(self.agent.resume, call_id, decision, **options)
+
+    async def recover(self, *, dependencies: Any = None, tools: ToolList = ()) -> "RecoveryReport":
+        """Undo this agent's calls whose process has died, as `Agent.recover` does."""
+        return await self._call(self.agent.recover, dependencies=dependencies, tools=tools)
+
+    async def keep_recovering(
+        self, *, every: float = 30.0, dependencies: Any = None, tools: ToolList = ()
+    ) -> NoReturn:
+        """`recover` every so many seconds, until cancelled. `wait_for_calls` does not count it."""
+        await run_in_trio(
+            self.agent.keep_recovering, every=every, dependencies=dependencies, tools=_tools(tools)
+        )
+
+    async def abandon(self, call_id: str, /, *, dependencies: Any = None) -> "CallRecord | None":
+        """Undo a parked or resumable call now, as `Agent.abandon` does."""
+        return await self._call(self.agent.abandon, call_id, dependencies=dependencies)
 
     async def wait_for_calls(self) -> None:
         """Wait until the calls that this loop has begun have committed, or have been undone.
