@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from trio_agents import Agent, ModelError, ToolResultMessage, UserMessage, rag, tool
-from trio_agents.cli import _models, main
+from trio_agents.cli import _mcp_options, _models, main
 from trio_agents.cli._chat import Chat
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 
@@ -60,6 +60,11 @@ def test_each_piped_line_is_a_turn(chat, tmp_path):
     code, out, _ = chat(piped=b"\xef\xbb\xbfone\r\n\r\n/clear\r\nescapes")
     assert (code, out) == (0, "heard ['one']\nheard ['one', '/clear']\nabc\n")
     assert not (tmp_path / "trio-agents").exists()
+
+
+def test_piped_text_may_be_utf_16(chat):
+    out = chat(piped="one\r\ncaf\xe9\r\n".encode("utf-16"))[1]
+    assert out == "heard ['one']\nheard ['one', 'caf\xe9']\n"
 
 
 def test_piped_text_joins_the_prompt(chat):
@@ -112,10 +117,25 @@ def test_a_file_of_servers(chat, airline, tmp_path, monkeypatch):
     assert code == 0 and out.endswith("told seats: ['LH1']\ntold seats: []\n")
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("mark", ["", "\ufeff"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+def test_a_file_of_servers_as_editors_save_it(tmp_path, monkeypatch, encoding, mark, newline):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("FOLDER", "notes")
+    server = {"command": "caf\xe9", "cwd": "~/${FOLDER}", "env": {"DEBUG": True, "PORT": 1}}
+    text = json.dumps({"mcpServers": {"a": server}}, indent=2, ensure_ascii=False)
+    (tmp_path / "my servers.json").write_text(f"{mark}{text}\n", encoding, newline=newline)
+    [(name, read)] = _mcp_options._named_by("~/my servers.json")
+    assert (name, read.command, read.cwd) == ("a", "caf\xe9", str(tmp_path / "notes"))
+    assert _mcp_options._expanded(read.env) == {"DEBUG": "true", "PORT": "1"}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
         ("{", "cannot be read"),
+        pytest.param("[" * 200_000, "cannot be read", id="deep"),
         ("[]", "mcpServers"),
         ('{"mcpServers": {"a": {"command": "x", "args": "y"}}}', "args"),
         ('{"mcpServers": {"a": {}}}', "either a command or"),
@@ -183,6 +203,13 @@ def test_ctrl_c_stops_the_turn_and_the_chat_goes_on():
         screen.type("again\n/clear\nafresh\n/exit\n")
         screen.expect("heard ['slowly', 'again']")
         screen.expect("heard ['afresh']")
+        assert screen.process.wait(60) == 0
+
+
+def test_one_ctrl_d_leaves_at_the_first_prompt():
+    with at_terminal() as screen:
+        screen.expect("\n> ")
+        screen.type("\x04")
         assert screen.process.wait(60) == 0
 
 

@@ -1,5 +1,7 @@
 """A conversation with an agent, in a terminal or a pipe."""
 
+import io
+import json
 import signal
 import sys
 from collections import deque
@@ -20,7 +22,11 @@ _LINES_AHEAD = 1000
 
 def _own_stdin() -> TextIO:
     # A thread that still waits on `sys.stdin` would abort the interpreter as it exits.
-    return open(sys.stdin.fileno(), encoding="utf-8-sig", errors="replace", closefd=False)
+    data = open(sys.stdin.fileno(), "rb", closefd=False)  # noqa: SIM115
+    if not (start := data.peek()):  # A terminal says only once that its input has ended.
+        data.close()
+        return io.StringIO()
+    return io.TextIOWrapper(data, json.detect_encoding(start), errors="replace")
 
 
 class Chat:
@@ -47,7 +53,7 @@ class Chat:
         return self._code
 
     async def _read_input(self) -> None:
-        stdin = _own_stdin()
+        stdin = await trio.to_thread.run_sync(_own_stdin, abandon_on_cancel=True)
         with self._typed:
             while line := await trio.to_thread.run_sync(stdin.readline, abandon_on_cancel=True):
                 await self._typed.send(line)

@@ -39,7 +39,7 @@ def add_mcp_arguments(parser: argparse.ArgumentParser) -> None:
 class _Server(msgspec.Struct):
     command: str = ""
     args: list[str] = []
-    env: dict[str, str | int | float] = {}
+    env: dict[str, str | bool | int | float] = {}
     cwd: str | None = None
     url: str = ""
     headers: dict[str, str] = {}
@@ -57,7 +57,10 @@ def _expand(text: str) -> str:
 
 
 def _expanded(settings: Mapping[str, object]) -> dict[str, str]:
-    return {name: _expand(str(value)) for name, value in settings.items()}
+    return {
+        name: _expand(value) if isinstance(value, str) else json.dumps(value)
+        for name, value in settings.items()
+    }
 
 
 def _from_file(path: Path) -> list[tuple[str, _Server]]:
@@ -66,7 +69,7 @@ def _from_file(path: Path) -> list[tuple[str, _Server]]:
         servers = {name: msgspec.convert(entry, _Server) for name, entry in listed.items()}
     except (KeyError, TypeError, AttributeError):
         raise UsageError(f"{path} must hold an object named mcpServers") from None
-    except (ValueError, OSError, msgspec.ValidationError) as error:
+    except (ValueError, OSError, RecursionError, msgspec.ValidationError) as error:
         raise UsageError(f"{path} cannot be read: {error}") from None
     enabled = [(name, server) for name, server in servers.items() if not server.disabled]
     for name, server in enabled:
@@ -74,14 +77,16 @@ def _from_file(path: Path) -> list[tuple[str, _Server]]:
             raise UsageError(f"{name} in {path} needs either a command or a Streamable HTTP url")
         server.command, server.url = _expand(server.command), _expand(server.url)
         server.args = [_expand(arg) for arg in server.args]
+        server.cwd = os.path.expanduser(_expand(server.cwd)) if server.cwd else None
     return enabled
 
 
 def _named_by(option: str) -> list[tuple[str, _Server]]:
     if option.startswith(("http://", "https://")):
         return [("", _Server(url=option))]
-    if option.lower().endswith(".json") and (" " not in option or os.path.isfile(option)):
-        return _from_file(Path(option).expanduser())
+    path = os.path.expanduser(option)
+    if option.lower().endswith(".json") and (" " not in option or os.path.isfile(path)):
+        return _from_file(Path(path))
     try:
         command, *args = shlex.split(option, posix=os.name == "posix")
     except ValueError:
