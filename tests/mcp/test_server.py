@@ -1,6 +1,7 @@
 """Agents and services as an MCP server."""
 
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ pytest.importorskip("mcp.client")
 from tests.mcp import travel_agent
 from tests.mcp.connect import in_memory, listening
 from tests.mcp.travel_agent import Travel
+from tests.support.parking import parking_agent
 from trio_agents import (
     BlockingComponentError,
     DefinitionError,
@@ -25,7 +27,8 @@ from trio_agents import (
     VisibleToolError,
     prompt,
 )
-from trio_agents.mcp import MCPTools, Progress, mcp_server
+from trio_agents.mcp import MCPServerError, MCPTools, Progress, mcp_server
+from trio_agents.stores import SQLiteStore
 from trio_agents.testing import Pause, cancellation_sweep
 
 GO = {"prompt": "Go"}
@@ -112,6 +115,16 @@ async def test_details_of_a_failure_stay_on_the_server(caplog, undo_fails, told)
     assert bool(travel.seats) == undo_fails
 
 
+async def test_a_parked_call_is_not_reported_as_undone(tmp_path):
+    async with (
+        SQLiteStore(tmp_path / "db") as store,
+        in_memory(mcp_server(parking_agent(store))) as server,
+    ):
+        server.compensate("ask")(lambda result: None)
+        with pytest.raises(MCPServerError, match="What it did stands"):
+            await server.call("ask", GO)
+
+
 async def cancel_once_booked(travel, call):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(call, "travel", GO)
@@ -162,7 +175,8 @@ async def test_a_client_that_leaves_over_stdio_undoes(tmp_path):
         raise EOFError
 
     report = tmp_path / "report"
-    async with MCPTools.stdio(sys.executable, travel_agent.__file__, report) as server:
+    env = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}  # For a clone that is not installed.
+    async with MCPTools.stdio(sys.executable, travel_agent.__file__, report, env=env) as server:
         with pytest.raises(EOFError):
             await server.call("travel", GO, on_progress=leave)
     assert report.read_text() == "booked True, left []"

@@ -77,6 +77,7 @@ class AgentApp:
         page: bool = True,
     ) -> None:
         self.agent = agent.agent if isinstance(agent, AsyncioAgent) else agent
+        self._is_for_asyncio = isinstance(agent, AsyncioAgent)
         if not isinstance(self.agent, Agent):
             raise DefinitionError(f"AgentApp serves an Agent, not {type(agent).__name__}")
         if not min(max_body, max_calls, keep_alive, approval_timeout) > 0:
@@ -125,8 +126,8 @@ class AgentApp:
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """For the app in which this one is mounted: it keeps the process until calls are undone."""
-        self._calls.closing = False
+        """Undoes dead calls at the start, and running ones at the end. A mount passes it on."""
+        await _on_trio(self._calls.start)
         yield
         await self.shut_down()
 

@@ -14,7 +14,8 @@ from starlette.types import Receive, Send
 from .._front.agent import Agent, CallOptions
 from .._front.streams import EventStream
 from .._tools.approval import Allow, ApprovalRequest, Deny
-from .._vocabulary.errors import SlowConsumerError
+from .._vocabulary.errors import SlowConsumerError, StoreError
+from .._vocabulary.listening import logger
 from .._vocabulary.results import Result
 from ._access import User, stored_as
 from ._failures import Refusal, json_response, report
@@ -24,6 +25,8 @@ from ._questions import Question
 # A write costs far more than a token, and an eye cannot follow more than 20 a second.
 _PACE = 0.05
 _MAX_UNSENT = 256 * 1024
+# Servers give up on an app that takes long to start.
+_RECOVERY_SECONDS = 20
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-store, no-transform",
@@ -95,6 +98,15 @@ class Calls:
         self._agent = agent
         self._options = options
         self._live: set[LiveCall] = set()
+
+    async def start(self) -> None:
+        """Undo the calls that died with an earlier process. The first call does what is left."""
+        self.closing = False
+        try:
+            with trio.move_on_after(_RECOVERY_SECONDS):
+                await self._agent.recover()
+        except StoreError as error:
+            logger.error("recovery failed, and is tried again at the first call: %s", error)
 
     @contextmanager
     def _admit(self, user: User, question: Question) -> Iterator[LiveCall]:

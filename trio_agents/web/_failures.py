@@ -15,6 +15,7 @@ _HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 _TOLD: tuple[tuple[type[Exception], int, str, str], ...] = (
     (errors.CompensationError, 500, "not_undone", "The call stopped, but was not wholly undone."),
     (errors.CommitUnknownError, 500, "commit_unknown", "The call may or may not have been saved."),
+    (errors.CallParkedError, 409, "parked", "The call awaits a decision. What it did stands."),
     (errors.InputRejectedError, 422, "input_rejected", "The message was refused."),
     (errors.OutputRejectedError, 422, "output_rejected", "The answer was withheld."),
     (errors.ContextLengthError, 422, "too_long", "The conversation is too long for the model."),

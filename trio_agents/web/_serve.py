@@ -1,6 +1,7 @@
 """Runs the app on hypercorn's Trio worker."""
 
 import logging
+import math
 import signal
 import socket
 import threading
@@ -44,6 +45,9 @@ async def serve(
     `await nursery.start(serve, app)` gives the URL. Port 0 is any free one.
     """
     app = app if isinstance(app, AgentApp) else AgentApp(app)
+    if app._is_for_asyncio:
+        # Its compensators would all fail, and recovery does not try a failed one again.
+        raise UsageError("an AsyncioAgent needs an asyncio server, such as uvicorn")
     if not is_loopback(host) and not app._gate.has_credentials:
         raise UsageError(
             f"other machines could reach {host!r}, so set TRIO_AGENTS_TOKEN for the "
@@ -51,6 +55,7 @@ async def serve(
         )
     await trio.lowlevel.checkpoint()
     config = Config()
+    config.startup_timeout = math.inf  # An undo that recovery has begun has its own timeout.
     config.backlog = _BACKLOG
     config.include_server_header = False
     config.errorlog = logging.getLogger("hypercorn.error")

@@ -1,0 +1,76 @@
+"""The app on a durable store, and how long it waits for a request."""
+
+import json
+
+import pytest
+import trio
+
+from tests.asyncio_bridge.support import Seats, in_asyncio
+from tests.asyncio_bridge.test_durable import leave_a_dead_call
+from tests.durable.world import World, booking, by_round, die_during
+from tests.support.parking import parking_agent
+from tests.web.support import FOREVER, PATHS, served
+from trio_agents import Agent, UsageError
+from trio_agents.asyncio import AsyncioAgent, enter_in_trio
+from trio_agents.stores import SQLiteStore
+from trio_agents.testing import ScriptedModel
+from trio_agents.web import AgentApp, serve
+
+
+async def test_dead_calls_are_undone_before_any_request(tmp_path):
+    world, path = World(tmp_path / "ledger"), tmp_path / "db"
+    dying = Agent(by_round(booking("a"), FOREVER), tools=[world.book], store=SQLiteStore(path))
+    async with die_during(dying):
+        pass
+    world.ledger.unlink()
+    async with SQLiteStore(path) as store, served(world.trip(store)):
+        assert [item for item, _ in world.lines("unbook")] == ["a"]
+
+
+@in_asyncio
+async def test_the_lifespan_recovers_on_asyncio_too(tmp_path):
+    seats = Seats()
+    await leave_a_dead_call(tmp_path / "db", seats)
+    async with (
+        enter_in_trio(SQLiteStore(tmp_path / "db")) as store,
+        AgentApp(AsyncioAgent(by_round(), tools=[seats.book], store=store)).lifespan(),
+    ):
+        assert seats.undone == ["a"]
+
+
+async def test_a_failing_store_does_not_keep_the_app_from_starting(tmp_path, caplog):
+    (tmp_path / "db").write_text("This is not a database. " * 100)
+    async with served(Agent(ScriptedModel(), store=SQLiteStore(tmp_path / "db"))) as client:
+        assert (await client.get("/")).status_code == 200
+    assert "recovery failed" in caplog.text
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_parked_call_is_not_reported_as_undone(tmp_path, path):
+    async with SQLiteStore(tmp_path / "db") as store, served(parking_agent(store)) as client:
+        response = await client.ask(path)
+    assert '"code":"parked"' in response.text and "What it did stands" in response.text
+
+
+async def test_serve_refuses_an_asyncio_agent():
+    with pytest.raises(UsageError, match="uvicorn"):
+        await serve(AgentApp(AsyncioAgent(ScriptedModel())), port=0)
+
+
+@pytest.mark.parametrize("path", [*PATHS, "/stop", "/approve", "/history"])
+@pytest.mark.parametrize("gap", [7, 3600])
+async def test_a_body_has_a_minute_however_it_trickles(path, gap, autojump_clock):
+    model, sent = ScriptedModel(), []
+
+    async def receive():
+        await trio.sleep(gap)
+        return {"type": "http.request", "body": b" ", "more_body": True}
+
+    async def send(message):
+        sent.append(message)
+
+    headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
+    scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
+    await AgentApp(Agent(model))(scope | {"client": ("127.0.0.1", 1)}, receive, send)
+    assert (trio.current_time(), sent[0]["status"]) == (60, 408)
+    assert json.loads(sent[1]["body"])["error"]["code"] == "too_slow" and not model.requests
