@@ -141,7 +141,7 @@ async def test_a_step_that_may_have_landed_starts_no_tool_and_leaves_nothing(fil
 
 
 async def test_a_store_error_ends_a_recovery(file, world):
-    async def claim(row):
+    async def claim(row, **changes):
         raise StoreError("gone")
 
     await leave_dead(file, world)

@@ -71,6 +71,36 @@ async def test_an_agent_recovers_before_its_first_call(file, world):
     assert statuses(agent.model.requests[0].messages) == ["undone"]
 
 
+async def test_a_dead_calls_turn_is_stored_before_the_next_on_its_conversation(place, world):
+    async with place.store() as store:
+        agent = Agent(by_round("Hello."), tools=[world.book], store=store)
+        await agent.recover()
+        dying = hanging(place.store(), [world.book], booking("x"))
+        async with die_during(dying, conversation="c"):
+            pass
+        await agent.run("again", conversation="c")
+        assert statuses(agent.model.requests[0].messages) == ["undone"]
+        assert (world.standing, (await store.read("c"))[-1].text) == ([], "Hello.")
+
+
+async def test_the_next_call_on_a_conversation_waits_for_another_workers_recovery(place, world):
+    async def listed_slowly(invocation):
+        if [it.state for it in await Calls(theirs).list()] == ["running"]:
+            claimed.set()
+            await trio.sleep(0.1)
+        return [world.book]
+
+    claimed = trio.Event()
+    async with die_during(hanging(place.store(), [world.book], booking("x")), conversation="c"):
+        pass
+    async with place.store() as theirs, place.store() as ours, trio.open_nursery() as nursery:
+        nursery.start_soon(Agent(ScriptedModel(), tools=listed_slowly, store=theirs).recover)
+        await claimed.wait()
+        agent = Agent(by_round("Hello."), tools=[world.book], store=ours)
+        await agent.run("again", conversation="c")
+    assert statuses(agent.model.requests[0].messages) == ["undone"]
+
+
 async def test_recovery_goes_on_in_the_background(file, world, nursery):
     async with file.store() as store:
         nursery.start_soon(lambda: world.trip(store).keep_recovering(every=0.01))
@@ -242,7 +272,8 @@ async def test_a_pipeline_of_agents_has_one_record_and_is_undone_newest_first(fi
     assert [item for item, _ in world.lines("unbook")] == ["b", "a"]
 
 
-async def test_a_compensator_may_make_calls_during_recovery(file):
+@pytest.mark.parametrize("conversation", [None, "s"])
+async def test_a_compensator_may_make_calls_during_recovery(file, conversation):
     def build(store):
         @tool
         async def book() -> str:
@@ -258,7 +289,9 @@ async def test_a_compensator_may_make_calls_during_recovery(file):
         return book
 
     store = file.store()
-    async with die_during(hanging(store, [build(store)], tool_call("book"))):
+    async with die_during(
+        hanging(store, [build(store)], tool_call("book")), conversation=conversation
+    ):
         pass
     async with file.store() as store:
         await Agent(ScriptedModel("hi"), tools=[build(store)], store=store).run("hello")

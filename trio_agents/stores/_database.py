@@ -1,7 +1,8 @@
 """An open database, as the stores and the runtime's journal use it."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
 
@@ -25,6 +26,9 @@ _PRUNE_ROWS = 100_000
 _OPEN = "state IN ('running', 'parked', 'undoing', 'unsettled')"
 
 _readers = trio.lowlevel.RunVar[trio.CapacityLimiter]("trio_agents.readers")
+
+# How the current call has the turns of a conversation's dead calls stored, ahead of its own.
+mender = ContextVar[Callable[[str], Awaitable[None]]]("trio_agents.mender")
 
 
 def check_id(value: str, what: str) -> str:
@@ -135,6 +139,8 @@ class Database:
                 continue
             if held_by is not None:
                 self.recover_by(0)  # Its holder has died, maybe with effects standing.
+                # Its seat stays until then, so that no other process gets ahead either.
+                await mender.get()(conversation)
                 await write(Change(seats=[(conversation, held_by)]))
             if (found := await write(sit)) is not False:
                 return found
@@ -159,6 +165,12 @@ class Database:
     async def open_calls(self) -> list[tuple[CallRow, bool]]:
         """Those that have not ended cleanly, oldest first."""
         return await self._rows(f"{_OPEN} ORDER BY updated")
+
+    async def calls_under_way(self, conversation: str) -> list[tuple[CallRow, bool]]:
+        """Those that are running or being undone, or were when they died."""
+        return await self._rows(
+            "state IN ('running', 'undoing') AND conversation = ? ORDER BY updated", conversation
+        )
 
     async def journals(self, calls: Sequence[str]) -> list[Entries | FormatError]:
         def read(session: Session) -> list[Entries | FormatError]:

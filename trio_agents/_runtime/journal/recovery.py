@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -14,9 +15,9 @@ from ..._tools.toolbox import ToolSupply
 from ..._vocabulary import errors
 from ..._vocabulary.listening import Hooks, current_observer, logger
 from ..._vocabulary.results import Result
-from ...stores._database import Database, Entries, pauses
+from ...stores._database import Database, Entries, mender, pauses
 from ...stores._protocol import Journaling
-from ...stores._tables import CallRow, Change
+from ...stores._tables import CallRow, CallState, Change
 from ..call import Call, current_owner
 from ..limits import Limits
 from ..outcome import leaves, one_error
@@ -71,6 +72,7 @@ class Recoverer:
         from .resuming import begin  # It needs this class.
 
         await self._recover_if_due()
+        mender.set(self._mend)
         stored = await begin(self, call, question)
         if call.journal is not None and call.journal.root is call:
             call.journal.history = len(question.history)
@@ -83,15 +85,22 @@ class Recoverer:
             return
         waits = pauses()
         # Calls come from more than one Trio thread, so no Trio lock will do.
-        for pause in waits:
-            if database.recovering.setdefault(self._kind, waits) is waits:
-                break
-            await trio.sleep(pause)
+        while database.recovering.setdefault(self._kind, waits) is not waits:  # noqa: ASYNC110
+            await trio.sleep(next(waits))
         try:
             if database.recovered.get(self._kind, 0) <= time.time():
                 await self.recover(self.dependencies, None)
         finally:
             del database.recovering[self._kind]
+
+    async def _mend(self, conversation: str) -> None:
+        """Undo the conversation's dead calls, or wait for whoever is undoing them."""
+        if _recovering.get():  # A compensator's call would wait for itself.
+            return
+        under_way, waits = partial(self.store.database.calls_under_way, conversation), pauses()
+        await self._settle(await under_way(), self.dependencies, None)
+        while any(live and row.state == "undoing" for row, live in await under_way()):  # noqa: ASYNC110
+            await trio.sleep(next(waits))
 
     async def kits(
         self, entries: Entries, dependencies: Any, extra: ToolSupply | None
@@ -115,7 +124,16 @@ class Recoverer:
         database, now = self.store.database, time.time()
         database.prune()
         had_debts = database.writer.has_debts  # One may be a record that looks live till then.
-        calls = await database.open_calls()
+        report = await self._settle(await database.open_calls(), dependencies, extra)
+        due = min([it.expires or 0 for it in report.waiting], default=math.inf)
+        database.recovered[self._kind] = now + 1 if had_debts else due
+        self._logged = {record.id for record in report.unsettled}
+        return report
+
+    async def _settle(
+        self, calls: list[tuple[CallRow, bool]], dependencies: Any, extra: ToolSupply | None
+    ) -> RecoveryReport:
+        database, now = self.store.database, time.time()
         rows = [row for row, live in calls if not live and row.agent == self.name]
         records: list[CallRecord] = []
 
@@ -139,14 +157,11 @@ class Recoverer:
             some = rows[start : start + _PAGE]
             journals = await database.journals([row.id for row in some])
             await _for_each(zip(some, journals, strict=True), settle, len(some))
-        waiting = [record for record in records if record.expires is not None]
         report = RecoveryReport(
             [record for record in records if record.state == "undone"],
             [record for record in records if record.state in ("unsettled", "dead")],
-            waiting,
+            [record for record in records if record.expires is not None],
         )
-        due = min([it.expires or 0 for it in waiting], default=math.inf)
-        database.recovered[self._kind] = now + 1 if had_debts else due
         self._log(report)
         return report
 
@@ -155,6 +170,7 @@ class Recoverer:
             logger.warning("undid %d calls that had died or expired", len(report.undone))
         for record in report.unsettled:
             if record.id not in self._logged:
+                self._logged.add(record.id)
                 effects = [
                     f"{it.call.name} is {it.state} {it.error or ''}" for it in record.unsettled
                 ]
@@ -163,7 +179,6 @@ class Recoverer:
                     record.id,
                     "; ".join(map(str.strip, effects)),
                 )
-        self._logged = {record.id for record in report.unsettled}
 
     async def _recover_one(
         self, row: CallRow, entries: Entries, dependencies: Any, extra: ToolSupply | None
@@ -181,14 +196,20 @@ class Recoverer:
         return await self.undo(row, dependencies, extra)
 
     async def take_over(
-        self, call: Call[Any], row: CallRow, extra: ToolSupply | None = None, *, bare: bool = False
+        self,
+        call: Call[Any],
+        row: CallRow,
+        state: CallState,
+        extra: ToolSupply | None = None,
+        *,
+        bare: bool = False,
     ) -> tuple[Journal, Restoration] | None:
         """Make `call` the owner of a record, with all that it has done. It raises only before.
 
         A `bare` call is given no compensators.
         """
         database, dependencies = self.store.database, call.invocation.dependencies
-        if (claimed := await database.claim(row)) is None:
+        if (claimed := await database.claim(row, state=state)) is None:
             return None
         journal = Journal(database, call, claimed[0])
         journal.entries, journal.exists = claimed[1], True
@@ -204,7 +225,7 @@ class Recoverer:
                 restoration.restore()
         except BaseException:
             call.effects.clear()
-            database.writer.owe(Change(journal.row._replace(owner=None)))
+            database.writer.owe(Change(journal.row._replace(owner=None, state=row.state)))
             raise
         call.journal = call.kept_journal = journal
         call.attempt = row.attempt
@@ -223,7 +244,7 @@ class Recoverer:
 
         async def work(call: Call[Any]) -> Any:
             call.turn = Turn(call)
-            if taken := await self.take_over(call, row, extra, bare=give_up):
+            if taken := await self.take_over(call, row, "undoing", extra, bare=give_up):
                 journal, restoration = taken
                 journals.append(journal)
                 for effect in restoration.unmatched:
@@ -261,16 +282,15 @@ class Recoverer:
         return call_record(journal.row, state_of(journal.row, False, math.inf), journal.entries)
 
     async def abandon(self, call_id: str, dependencies: Any) -> CallRecord | None:
-        for pause in pauses():
-            if (found := await self.store.database.call(call_id)) is None:
-                break
+        waits = pauses()
+        while found := await self.store.database.call(call_id):
             row, live = found
             self.check_ours(row.id, row.agent)
             if row.state in ("committed", "undone", "unsettled"):
                 return await read_record(self.store.database, row, live)
             if not live and (record := await self.undo(row, dependencies, None)):
                 return record
-            await trio.sleep(pause)
+            await trio.sleep(next(waits))
         return None
 
     def check_ours(self, call_id: str, agent: str | None) -> None:

@@ -45,7 +45,8 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
         call.journal = call.kept_journal = Journal(database, call, row)
         return None
     check_id(row.id, "call_id")
-    for pause in pauses():
+    waits = pauses()
+    while True:
         if not question.resumes and await _create(database, call, row):
             return None
         found = await database.call(row.id)
@@ -62,8 +63,7 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
                 return None
         elif question.resumes:
             raise errors.UsageError(f"the store has no call {row.id!r} to resume")
-        await trio.sleep(pause)
-    raise AssertionError("unreachable")
+        await trio.sleep(next(waits))
 
 
 async def _create(database: Database, call: Call[Any], row: CallRow) -> bool:
@@ -108,7 +108,7 @@ async def _go_on(agent: Recoverer, call: Call[Any], question: Question, row: Cal
             _adopt(database, call, claimed[0])
         return claimed is not None
     await _check_resumable(database, question, row)
-    if (taken := await agent.take_over(call, row)) is not None:
+    if (taken := await agent.take_over(call, row, row.state)) is not None:
         await _settle_unfinished(agent, call, taken[1])
     return taken is not None
 
