@@ -58,6 +58,7 @@ class Journal:
         self._parts: dict[Round, Sequence[object]] = {}
         self._whole: set[Round] = set()
         self._parked: list[ToolRun] = []
+        self._doubts: dict[ToolRun, Effect] = {}
         self._next: _Flush | None = None
         self._current: _Flush | None = None
         self._tried = self._failed = self._refused = self._undoing = self._ended = False
@@ -122,9 +123,15 @@ class Journal:
         if (doubt := run.effect) is not None:  # It runs again, and that settles its earlier run.
             run.call.effects.remove(doubt)
             del self.effects[doubt]
+            self._doubts[run] = doubt
         run.effect, run.effects = None, []
 
     def tool_ended(self, run: ToolRun) -> None:
+        if (doubt := self._doubts.pop(run, None)) and run.effect is None:
+            # That this run did nothing says nothing of the earlier one.
+            run.effect = doubt
+            run.effects.append(doubt)
+            run.call.effects.append(doubt)
         key, effect = self._key(run), run.effect
         if effect is not None:
             self.effects[effect] = key
