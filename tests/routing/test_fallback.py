@@ -19,7 +19,7 @@ from trio_agents import (
     UnsupportedFeatureError,
     Usage,
 )
-from trio_agents.routing import Fallback
+from trio_agents.routing import Fallback, Limiter
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
 
@@ -181,3 +181,16 @@ def test_bad_definitions():
         Fallback()
     with pytest.raises(DefinitionError, match="cooldown"):
         Fallback(always("ok"), cooldown=0)
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_a_model_that_asks_for_a_long_pause_is_passed_over_till_it_ends(mode, autojump_clock):
+    first = ScriptedModel([Pause(2), "early"], RateLimitError("wait", retry_after=60), "back")
+    agent = Agent(Fallback(Limiter(first), Limiter(always("second"))))
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(mode, agent, "go", [])  # Its success does not end the pause.
+        await trio.sleep(1)
+        assert (await mode(agent, "go", [])).output == "second"
+    assert ((await mode(agent, "go", [])).output, trio.current_time()) == ("second", 2)
+    await trio.sleep(59)
+    assert (await mode(agent, "go", [])).output == "back"

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 
 import trio
 
+from .._http.retry import MAX_RETRY_AFTER
 from .._models.protocol import FullModel, Model
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import AuthenticationError, ModelError, UnsupportedFeatureError
@@ -22,8 +23,9 @@ class Fallback(Wrapper):
     """Asks its models in order, until one begins to answer. From then on it never switches.
 
     `when` tells which errors lead to the next model. While there is a next one, a model makes no
-    retry that would wait more than `max_retry_wait` seconds. A model that is down `failures`
-    times running goes to the back for `cooldown` seconds; then one request tries it again.
+    retry that would wait more than `max_retry_wait` seconds, and one that asks for a longer delay
+    goes to the back for that long. A model that is down `failures` times running goes to the back
+    for `cooldown` seconds; then one request tries it again.
     If all fail, the first error is raised, with the others as notes.
     """
 
@@ -39,7 +41,9 @@ class Fallback(Wrapper):
         check_positive(failures=failures, cooldown=cooldown)
         self._when = when
         self._impatience = _Impatience(max_retry_wait)
-        self._breakers = PerRun(lambda: [_Breaker(failures, cooldown) for _ in models])
+        self._breakers = PerRun(
+            lambda: [_Breaker(failures, cooldown, max_retry_wait) for _ in models]
+        )
 
     async def chat(self, request: ChatRequest) -> ChatResponse:
         for attempt in self._attempts():
@@ -93,15 +97,17 @@ class _Impatience:
 
 
 class _Breaker:
-    def __init__(self, threshold: int, cooldown: float) -> None:
+    def __init__(self, threshold: int, cooldown: float, patience: float) -> None:
         self._threshold = threshold
         self._cooldown = cooldown
+        self._patience = patience
         self._failures = 0
         self._down_until = -math.inf
+        self._paused_until = -math.inf  # The answer to an earlier request does not lift this.
 
     @property
     def is_up(self) -> bool:
-        return trio.current_time() >= self._down_until
+        return trio.current_time() >= max(self._down_until, self._paused_until)
 
     def asked(self) -> None:
         """While one request probes a model that was down, the others go on avoiding it."""
@@ -114,6 +120,8 @@ class _Breaker:
     def failed(self, error: Exception) -> None:
         """A request that is at fault says nothing of the model's health."""
         if isinstance(error, ModelError):
+            if (pause := min(error.retry_after or 0, MAX_RETRY_AFTER)) > self._patience:
+                self._paused_until = max(self._paused_until, trio.current_time() + pause)
             down = error.retryable or error.status in (None, 402, 404) or error.status >= 429
             if not (down or isinstance(error, AuthenticationError)):
                 return
