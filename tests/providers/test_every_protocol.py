@@ -318,3 +318,20 @@ async def test_a_redirect_to_what_is_no_address_and_a_key_in_an_errors_code():
         with pytest.raises(AuthenticationError) as caught:
             await model.chat(request())
     assert caught.value.code == "[key]"
+
+
+@pytest.mark.parametrize("status", [200, 401])
+async def test_a_long_key_is_hidden_where_the_message_is_cut(status):
+    key = "-".join(map(str, range(1000)))
+    async with BEDROCK.served(reply(f"Bad key {key}".encode(), status), api_key=key) as (_, model):
+        with pytest.raises(ModelError, match=r"Bad key \[key\]") as caught:
+            await model.chat(request())
+    assert key[:20] not in repr(caught.value)
+
+
+@pytest.mark.parametrize("ending", ["\xa0", "\n"])
+async def test_a_header_with_an_illegal_character_is_not_quoted(ending):
+    async with CHAT.served(CHAT.answer("ok")) as (_, model):
+        with pytest.raises(ModelError, match="illegal character") as caught:
+            await model.chat(request(extra_headers={"x-gateway-key": f"another-key{ending}"}))
+    assert "another-key" not in repr(caught.value)

@@ -182,3 +182,30 @@ async def test_a_citation_goes_back_only_with_its_search():
     for parts in ([text], [found, text]):
         body = await body_sent(ANTHROPIC, request(HI, own(ANTHROPIC, *parts), HI))
         assert ("sealed" in str(body)) == (found in parts)
+
+
+async def test_a_provider_side_call_that_was_cut_off_stays_out_of_a_later_round_of_many_calls():
+    search = ProviderPart({"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}})
+    calls = AssistantMessage([ToolCall(id, "f") for id in "abc"])
+    results = [ToolResultMessage(id, "f", "x") for id in "abc"]
+    history = request(HI, own(ANTHROPIC, Text("Searching"), search), HI, calls, *results)
+    assert "web_search" not in str(await body_sent(ANTHROPIC, history))
+
+
+@pytest.mark.parametrize("protocol", [ANTHROPIC, BEDROCK], ids=repr)
+async def test_claude_gets_no_message_that_ends_in_thinking(protocol):
+    parts = Thinking("hm", "early"), ToolCall("a", "f"), Thinking("and", "late")
+    history = request(HI, own(protocol, *parts), ToolResultMessage("a", "f", "x"), HI)
+    body = str(await body_sent(protocol, history))
+    assert ("early" in body, "late" in body) == (True, False)
+
+
+async def test_responses_gets_no_encrypted_reasoning_of_a_round_that_was_stopped():
+    parts = (
+        Thinking("", "sealed", {"id": "rs_1", "summary": []}),
+        Text("Booking", extra={"id": "msg_1"}),
+        ToolCall("a", "f", extra={"id": "fc_1"}),
+    )
+    stopped = own(RESPONSES, *parts, interrupted=True)
+    body = await body_sent(RESPONSES, request(HI, stopped, ToolResultMessage("a", "f", "x"), HI))
+    assert [item.get("id") for item in body["input"]] == [None] * 5

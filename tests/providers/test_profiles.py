@@ -120,3 +120,13 @@ for kind in sys.argv[1:]:
         pytest.skip("needs fork")
     command = [sys.executable, "-c", program, *map(repr, PROTOCOLS)]
     assert subprocess.check_output(command, text=True).split() == ["1"] * 5
+
+
+@pytest.mark.parametrize(
+    "host",
+    ["vpce-1.bedrock-runtime.us-east-1.vpce", "bedrock-runtime-fips.us-east-1"],
+)
+async def test_bedrocks_other_hosts_get_its_token(every_key, monkeypatch, host):
+    monkeypatch.setitem(sys.modules, "botocore", None)  # So that nothing looks for credentials.
+    _, keys = await sent_by("bedrock:m", BEDROCK, base_url=f"https://{host}.amazonaws.com")
+    assert keys == ["AWS_BEARER_TOKEN_BEDROCK"]

@@ -22,6 +22,7 @@ from trio_agents import (
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
 PNG, PDF = Image(b"a picture", "image/png"), Document(b"a report", "application/pdf", name="a.pdf")
 OLD_GEMINI = {"name": "gemini-2.5-flash"}
+NOVA_2 = {"name": "us.amazon.nova-2-lite-v1:0"}
 TOOLS = {"tools": [WEATHER]}
 
 
@@ -52,7 +53,7 @@ FORMS = [
     (BEDROCK, {}, {**TOOLS, "tool_choice": "weather"},
      "toolConfig.toolChoice.tool.name", "weather"),
     (BEDROCK, {}, {"reasoning": 2000}, "additionalModelRequestFields.thinking.budget_tokens", 2000),
-    (BEDROCK, {"name": "us.amazon.nova-2-lite-v1:0"}, {"reasoning": "low"},
+    (BEDROCK, NOVA_2, {"reasoning": "low", "max_tokens": 9},
      "additionalModelRequestFields.reasoningConfig.maxReasoningEffort", "low"),
     (BEDROCK, {}, {"output": NUMBER}, "outputConfig.textFormat.type", "json_schema"),
     (BEDROCK, {}, {"max_tokens": 9, "top_p": 0.5},
@@ -60,6 +61,11 @@ FORMS = [
     (GEMINI, {}, {**TOOLS, "tool_choice": "weather"}, "toolConfig.functionCallingConfig",
      {"mode": "ANY", "allowedFunctionNames": ["weather"]}),
     (GEMINI, {}, {"reasoning": "low"}, "generationConfig.thinkingConfig.thinkingLevel", "LOW"),
+    *[(GEMINI, {"name": name}, {"reasoning": effort},
+       "generationConfig.thinkingConfig.thinkingLevel", level)
+      for effort in ("none", "minimal")
+      for name, level in [("gemini-3-flash-preview", "MINIMAL"), ("gemini-3.1-pro-preview", "LOW"),
+                          ("gemini-3.1-flash-lite", "MINIMAL"), ("gemini-3.8-flash", "LOW")]],
     (GEMINI, OLD_GEMINI, {"reasoning": "none"},
      "generationConfig.thinkingConfig.thinkingBudget", 0),
     (GEMINI, {}, {"output": NUMBER}, "generationConfig.responseJsonSchema", NUMBER.schema),
@@ -105,6 +111,9 @@ REFUSALS = [
     (BEDROCK, {}, request(**TOOLS, parallel_tool_calls=False), "tool_concurrency"),
     (BEDROCK, {"name": "meta.llama3-1-8b"}, request(**TOOLS, tool_choice="weather"), "tool_choice"),
     (BEDROCK, {"name": "meta.llama3-1-8b"}, request(reasoning="low"), "extra_body"),
+    (BEDROCK, NOVA_2, request(reasoning="high", max_tokens=9), "max_tokens"),
+    (BEDROCK, NOVA_2, request(reasoning="xhigh", temperature=0), "temperature"),
+    (GEMINI, {"name": "gemini-2.5-pro"}, request(reasoning="none"), "off"),
     (GEMINI, {}, request(**TOOLS, parallel_tool_calls=False), "tool_concurrency"),
     (GEMINI, OLD_GEMINI, request(**TOOLS, provider_tools=[{"googleSearch": {}}]), "Gemini 3"),
     (RESPONSES, {}, request(stop="END"), "stop"),
@@ -222,3 +231,10 @@ async def test_a_large_file_arrives_whole():
     text, image = body["messages"][0]["content"]
     assert text["text"] == "a\0b"
     assert image["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(data).decode()}"
+
+
+@each_protocol
+async def test_an_answer_by_tool_is_asked_for_in_the_prompt_when_no_tool_may_be_called(protocol):
+    asked = request(**TOOLS, output=NUMBER, tool_choice="none")
+    body = str(await body_sent(protocol, asked, output_mode="tool"))
+    assert ("JSON Schema" in body, "final_answer" in body) == (True, False)

@@ -13,6 +13,7 @@ from .._vocabulary.json import dumps, loads
 
 MAX_MESSAGE_CHARACTERS = 2000
 REDIRECTED = "the server redirects, and keys never follow a redirect; correct base_url"
+ILLEGAL_HEADER = "the request has a header with an illegal character"
 
 _TOO_LONG = (
     r"context[ _-](length|window|size)|too[ _]many[ _]\w*[ _]?tokens|input token count"
@@ -116,7 +117,7 @@ def error_from_transport(
         kind = errors.IncompleteResponseError
     if isinstance(error, httpx.LocalProtocolError):
         # h11 quotes the header's value, which may be a key.
-        return kind("the request has a header with an illegal character")
+        return kind(ILLEGAL_HEADER)
     detail = f"{type(error).__name__}: {error}".removesuffix(": ")
     return kind(f"the request to {host} failed ({detail})", status=status, retryable=True)
 

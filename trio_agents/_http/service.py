@@ -11,7 +11,13 @@ import trio
 
 from .._vocabulary.errors import DefinitionError, ModelError
 from .client import DEFAULT_TIMEOUT, default_client
-from .failures import REDIRECTED, error_from_response, error_from_transport, not_the_protocol
+from .failures import (
+    ILLEGAL_HEADER,
+    REDIRECTED,
+    error_from_response,
+    error_from_transport,
+    not_the_protocol,
+)
 from .reply import Reply
 from .retry import wait_to_retry
 
@@ -46,6 +52,14 @@ class Body(httpx.ByteStream):
         for data in self._rest:
             return data
         raise StopAsyncIteration
+
+
+def _without(secret: str, message: str) -> str:
+    """A long message is cut, and the cut may fall inside the secret."""
+    message = message.replace(secret, "[key]")
+    before, start, rest = message.rpartition(secret[: 2 * _SHORTEST_SECRET])
+    is_cut = start and secret.startswith(start + rest.rstrip("'\""))
+    return f"{before}[key]" if is_cut else message
 
 
 class HTTPService:
@@ -112,8 +126,8 @@ class HTTPService:
             if len(secret) < _SHORTEST_SECRET:
                 continue
             error.code = error.code and error.code.replace(secret, "[key]")
-            if secret in error.message:
-                error.message = error.message.replace(secret, "[key]")
+            if (message := _without(secret, error.message)) != error.message:
+                error.message = message
                 error.args, error.__cause__, error.__context__ = (error.message,), None, None
 
     def _url(self, path: str) -> httpx.URL:
@@ -138,7 +152,10 @@ class HTTPService:
         request.read()
         request.headers["content-length"] = str(len(body))
         if headers:
-            request.headers.update(headers)
+            try:
+                request.headers.update(headers)
+            except UnicodeEncodeError:  # It holds the header's value, which may be a key.
+                raise ModelError(ILLEGAL_HEADER) from None
         await self._sign(request)
         try:
             response = await self._client.send(

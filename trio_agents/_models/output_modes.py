@@ -20,7 +20,7 @@ def without_output_schema(request: ChatRequest, mode: OutputMode) -> ChatRequest
     if request.output is None or mode == "native":
         return request
     schema = request.output.schema
-    if mode == "tool":
+    if mode == "tool" and request.settings.tool_choice != "none":
         instruction = f"Give your final answer by calling {ANSWER_TOOL}, and write no other text."
         tools = [*request.tools, ToolSpec(ANSWER_TOOL, "Give the final answer.", schema)]
         settings = request.settings

@@ -36,7 +36,8 @@ def encode(request: ChatRequest, provider: str, claude: Claude, *, citations: bo
     messages = portable(request.messages, provider, _RULES)
     # Citations and a schema exclude each other.
     system, turns = system_and_turns(messages, partial(_blocks, cited=citations and not schema))
-    _drop_unanswered_server_calls(turns, open_turns=len(open_turn(messages)))
+    open_rounds = sum([type(it) is AssistantMessage for it in open_turn(messages)])
+    _drop_unanswered_server_calls(turns, open_rounds)
     last = turns[-1]["content"]
     if turns[-1]["role"] == "assistant" and last[-1]["type"] == "text":
         last[-1]["text"] = last[-1]["text"].rstrip()  # A prefill may not end in white space.
@@ -146,16 +147,16 @@ def _assistant(message: AssistantMessage) -> list[Json]:
     return blocks
 
 
-def _drop_unanswered_server_calls(turns: Sequence[Json], open_turns: int) -> None:
+def _drop_unanswered_server_calls(turns: Sequence[Json], open_rounds: int) -> None:
     """A provider-side call that was cut off is refused once the user has spoken again."""
     answered: set[str] = set()
-    for age, turn in enumerate(reversed(turns)):
+    for age, turn in enumerate([it for it in reversed(turns) if it["role"] == "assistant"]):
         blocks = turn["content"]
-        if turn["role"] != "assistant" or (len(blocks) == 1 and "text" in blocks[0]):
+        if len(blocks) == 1 and "text" in blocks[0]:
             continue
         answered.update([str(block["tool_use_id"]) for block in blocks if "tool_use_id" in block])
         calls = {str(block.get("id")) for block in blocks if block.get("type") in _SERVER_CALLS}
-        if age >= open_turns and not calls <= answered:
+        if age >= open_rounds and not calls <= answered:
             turn["content"] = [
                 {key: value for key, value in block.items() if key != "citations"}
                 for block in blocks

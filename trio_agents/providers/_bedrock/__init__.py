@@ -47,7 +47,11 @@ class Bedrock(HTTPModel):
         if not (region or address):
             region = _checked(configured_region())
         home = f"https://bedrock-runtime.{_checked(region)}.amazonaws.com" if region else ""
-        vendor = Vendor(home, ("AWS_BEARER_TOKEN_BEDROCK",), _URL_VARIABLE, needs_key=False)
+        others = (
+            f"bedrock-runtime-fips.{region}.amazonaws.com",
+            f"bedrock-runtime.{region}.vpce.amazonaws.com",
+        )
+        vendor = Vendor(home, ("AWS_BEARER_TOKEN_BEDROCK",), _URL_VARIABLE, others, needs_key=False)
         url, key = vendor.resolve(base_url, api_key)
         self._signer = None if key else Signer(region or _checked(configured_region()))
         self._family = Family(name)

@@ -75,6 +75,11 @@ class Family:
         if isinstance(reasoning, str):
             effort = {"minimal": "low", "xhigh": "high"}.get(reasoning, reasoning)
             if "amazon.nova-2" in self.name:
+                sampling = {settings.temperature, settings.top_p, settings.max_tokens}
+                if effort == "high" and sampling != {None}:
+                    raise UnsupportedFeatureError(
+                        f"at a high effort, {self.name} takes no temperature, top_p or max_tokens"
+                    )
                 return {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": effort}}
             if "openai.gpt-oss" in self.name:
                 return {"reasoning_effort": effort}
@@ -188,6 +193,8 @@ class _Blocks:
                 blocks.append(block := dict(part.data))  # type: ignore[union-attr]
                 if block.get("toolUse"):
                     self.tool_names[block["toolUse"]["name"]] = None
+        while "reasoningContent" in blocks[-1]:  # A message may not end in thinking.
+            blocks.pop()
         return blocks
 
     def _input(self, part: InputPart) -> Json:

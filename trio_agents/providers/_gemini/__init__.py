@@ -45,7 +45,8 @@ class Gemini(HTTPModel):
 
     def _encode(self, request: ChatRequest, stream: bool) -> tuple[str, dict[str, Any]]:
         method = "streamGenerateContent?alt=sse" if stream else "generateContent"
-        return f"{self._path}:{method}", encode(request, self.provider, before_3=self._before_3)
+        body = encode(request, self.name, self.provider, before_3=self._before_3)
+        return f"{self._path}:{method}", body
 
     def _decoder(self) -> GeminiDecoder:
         return GeminiDecoder()

@@ -35,9 +35,11 @@ _RULES = Rules(re.compile(".+"))
 _UNSIGNED = "skip_thought_signature_validator"
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 24576, "xhigh": 24576}
+# The others, such as Pro and the later Flash models, refuse any level under LOW.
+_HAS_MINIMAL = re.compile(r"gemini-3(\.[0-6])?-flash|flash-lite|gemma")
 
 
-def encode(request: ChatRequest, provider: str, *, before_3: bool) -> Json:
+def encode(request: ChatRequest, name: str, provider: str, *, before_3: bool) -> Json:
     refuse_serial_calls(request, "Gemini")
     settings = request.settings
     if before_3 and (request.tools or settings.provider_tools):
@@ -53,7 +55,7 @@ def encode(request: ChatRequest, provider: str, *, before_3: bool) -> Json:
         "topP": settings.top_p,
         "maxOutputTokens": settings.max_tokens,
         "stopSequences": settings.stop or None,
-        "thinkingConfig": _thinking(settings.reasoning, before_3),
+        "thinkingConfig": _thinking(settings.reasoning, name, before_3),
         "responseMimeType": request.output and "application/json",
         "responseJsonSchema": request.output and request.output.schema,
     }
@@ -71,14 +73,18 @@ def encode(request: ChatRequest, provider: str, *, before_3: bool) -> Json:
     )
 
 
-def _thinking(reasoning: Any, before_3: bool) -> Json | None:
+def _thinking(reasoning: Any, name: str, before_3: bool) -> Json | None:
     if reasoning is None:
         return None
+    least = "MINIMAL" if _HAS_MINIMAL.search(name) else "LOW"
     if reasoning in ("none", 0):
-        return {"thinkingBudget": 0} if before_3 else {"thinkingLevel": "MINIMAL"}
+        if "gemini-2.5-pro" in name:
+            raise UnsupportedFeatureError(f"{name} cannot turn its reasoning off")
+        return {"thinkingBudget": 0} if before_3 else {"thinkingLevel": least}
     if isinstance(reasoning, int) or before_3:
         return {"includeThoughts": True, "thinkingBudget": _BUDGETS.get(reasoning, reasoning)}
-    return {"includeThoughts": True, "thinkingLevel": reasoning.removeprefix("x").upper()}
+    level = {"minimal": least, "xhigh": "HIGH"}.get(reasoning, reasoning.upper())
+    return {"includeThoughts": True, "thinkingLevel": level}
 
 
 def _tools(request: ChatRequest, before_3: bool) -> Json:

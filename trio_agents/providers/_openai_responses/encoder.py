@@ -125,6 +125,8 @@ def _assistant(message: AssistantMessage) -> list[Json]:
             if not reasoned:
                 items[-1].pop("id", None)
         elif type(part) is Thinking:
+            if part.signature and message.interrupted:
+                continue  # It is refused without the item that it led to, which may be cut or gone.
             # With nothing stored, an id and a summary are not enough.
             if part.extra and (part.signature or part.extra.get("content")):
                 reasoned = True
