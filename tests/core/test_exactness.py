@@ -1,12 +1,14 @@
 """Details that a small change to the runtime would break unseen."""
 
+import gc
 import threading
+import weakref
 
 import pytest
 import trio
 import trio.testing
 
-from tests.support.trips import Ledger
+from tests.support.trips import MODES, Ledger
 from trio_agents import (
     Agent,
     AssistantMessage,
@@ -16,11 +18,15 @@ from trio_agents import (
     LimitError,
     Limits,
     Listener,
+    ModelError,
+    ToolContext,
     ToolTimeoutError,
     Usage,
     tool,
 )
-from trio_agents.events import RetrievedContents
+from trio_agents._runtime.owners import current_owner
+from trio_agents.deltas import ToolCallDelta
+from trio_agents.events import CompleteToolCall, RetrievedContents
 from trio_agents.rag import Retrieval
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
@@ -164,3 +170,86 @@ async def test_finishing_between_rounds_gives_the_last_text_that_was_read(autoju
         await anext(pieces)
         await trio.sleep(1)
         assert (await pieces.finish()).output == "Booking."
+
+
+async def test_no_tool_starts_after_a_cancellation_that_its_approver_did_not_notice():
+    ledger = Ledger()
+    ledger.book.approval = True
+
+    async def approver(request):
+        scope.cancel()
+        return True
+
+    with trio.CancelScope() as scope:
+        await Agent(ScriptedModel(BOOK), tools=[ledger.book], approver=approver).run("go")
+    assert (scope.cancelled_caught, ledger.ran) == (True, [])
+
+
+async def test_a_call_with_no_arguments_is_complete_at_the_rounds_end():
+    async def ping() -> None: ...
+
+    model = ScriptedModel([ToolCallDelta(0, "", "id", "ping"), tool_call("nope")], "ok")
+    async with Agent(model, tools=[ping]).stream("go") as events:
+        names = [event.call.name async for event in events if isinstance(event, CompleteToolCall)]
+    assert sorted(names) == ["nope", "ping"]
+    assert [execution.name for execution in events.result.tool_executions] == ["ping", "nope"]
+
+
+async def test_history_says_whose_effect_was_undone():
+    ledger = Ledger()
+    helper = Agent(ScriptedModel(BOOK, "ok"), tools=[ledger.book]).as_tool("helper")
+    model = ScriptedModel(
+        tool_call("book", item="b"), tool_call("helper", task=""), ModelError("x")
+    )
+    agent = Agent(model, tools=[ledger.book, helper])
+    with pytest.raises(ModelError):
+        await agent.run("go", conversation="c")
+    history = await agent.store.read("c")
+    assert history[2].text.startswith("This call was undone")
+    assert history[4].text.startswith("What this call did through book was undone")
+
+
+async def test_finishing_inside_a_cancelled_scope_keeps_nothing():
+    ledger = Ledger()
+    async with Agent(ScriptedModel(BOOK, "ok"), tools=[ledger.book]).stream_text("go") as pieces:
+        await anext(pieces)
+        with trio.CancelScope() as scope:
+            scope.cancel()
+            await pieces.finish()
+    assert (pieces.committed, ledger.undone) == (False, ["a"])
+
+
+async def test_a_tool_that_waits_to_report_progress_is_let_go_at_once(autojump_clock):
+    @tool
+    async def chatter(context: ToolContext) -> None:
+        for number in range(9):
+            await context.progress(number)
+
+    @chatter.compensate
+    async def nothing(result): ...
+
+    agent = Agent(ScriptedModel(tool_call("chatter")), tools=[chatter], limits=Limits(buffer=6))
+    async with agent.stream("go"):
+        await trio.sleep(1)
+    assert trio.current_time() == 1
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_a_finished_call_is_freed_without_the_cycle_collector(mode):
+    calls = []
+
+    def system(invocation):
+        calls.append(weakref.ref(current_owner.get()))
+        return "s"
+
+    gc.disable()
+    try:
+        await mode(Agent(ScriptedModel(BOOK, "ok"), system=system, tools=[tool(book)]), "go", [])
+        await trio.lowlevel.checkpoint()
+        assert calls[0]() is None
+    finally:
+        gc.enable()
+
+
+async def book(item: str) -> str:
+    return item
