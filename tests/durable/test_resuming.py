@@ -97,6 +97,24 @@ async def test_recovery_leaves_a_resumable_call_until_it_expires(file, world, ex
     assert world.lines("unbook") == world.lines("book")
 
 
+async def test_resuming_a_dead_workers_calls_does_not_read_them_all_for_each(file, world):
+    async def run(prompt):
+        await dying.run(prompt, call_id=(id := next(unused)), conversation=id)
+
+    ids, read = [str(number) for number in range(20)], []
+    unused = iter(ids)
+    dying = Agent(by_round(booking("a"), Pause(1000)), tools=[world.book], store=file.store())
+    async with die_during(dying, calls=len(ids), run=run):
+        pass
+    async with file.store() as store:
+        journals = store.database.journals
+        store.database.journals = lambda calls: read.extend(calls) or journals(calls)
+        agent = Agent(by_round(booking("a"), "Done."), tools=[world.book], store=store)
+        for id in ids:
+            await agent.resume(id)
+    assert len(read) <= 4 * len(ids)
+
+
 async def test_only_a_prompt_that_passed_the_guardrails_is_stored(file, world):
     async def redact(text, context):
         return Reject("no") if "bad" in text else Rewrite("a card")

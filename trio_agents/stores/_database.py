@@ -76,6 +76,7 @@ class Database:
         # For each kind of agent: when it must next recover, and whether it is doing so.
         self.recovered: dict[object, float] = {}
         self.recovering: dict[object, object] = {}
+        self._known_dead: set[int | None] = set()
         self._ready = False
         self._prune_at = 0.0
 
@@ -125,20 +126,23 @@ class Database:
         if (found := await write(sit)) is not False:
             return found
 
-        def holder(session: Session) -> tuple[int | None, bool]:
+        def holder(session: Session) -> tuple[int | None, int | None, bool]:
             statement = "SELECT owner, claim FROM trio_agents_seats WHERE conversation = ?"
             for owner, held_by in session.run(statement, conversation):
                 # The runtime lets one call at a time ask, so a seat of our own is a leftover.
-                return held_by, owner != sit.owner and session.is_alive(owner)
-            return None, False
+                return owner, held_by, owner != sit.owner and session.is_alive(owner)
+            return None, None, False
 
         for pause in pauses():
-            held_by, alive = await self.read(holder)
+            owner, held_by, alive = await self.read(holder)
             if alive:
                 await trio.sleep(pause)
                 continue
             if held_by is not None:
-                self.recover_by(0)  # Its holder has died, maybe with effects standing.
+                # Its holder has died, maybe with other calls. One look finds them all.
+                if owner not in self._known_dead:
+                    self._known_dead.add(owner)
+                    self.recover_by(0)
                 # Its seat stays until then, so that no other process gets ahead either.
                 await mender.get()(conversation)
                 await write(Change(seats=[(conversation, held_by)]))
