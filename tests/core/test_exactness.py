@@ -13,6 +13,7 @@ from trio_agents import (
     Agent,
     AssistantMessage,
     CallStoppedError,
+    ChatChunk,
     ChatResponse,
     Content,
     LimitError,
@@ -25,7 +26,7 @@ from trio_agents import (
     tool,
 )
 from trio_agents._runtime.owners import current_owner
-from trio_agents.deltas import ToolCallDelta
+from trio_agents.deltas import Finish, ToolCallDelta
 from trio_agents.events import CompleteToolCall, RetrievedContents
 from trio_agents.rag import Retrieval
 from trio_agents.testing import Pause, ScriptedModel, tool_call
@@ -253,3 +254,60 @@ async def test_a_finished_call_is_freed_without_the_cycle_collector(mode):
 
 async def book(item: str) -> str:
     return item
+
+
+async def test_an_accepted_cut_off_waits_for_the_tools_that_had_started(autojump_clock):
+    ledger = Ledger(seconds=3)
+    agent = Agent(ScriptedModel([BOOK, Pause(1), Finish("length")]), tools=[ledger.book])
+    result = await MODES[2](agent, "go", [], accept_incomplete=True)
+    assert (result.messages[-1].text, ledger.standing) == ("booked a", ["a"])
+
+
+async def test_a_stopped_round_stores_only_the_tool_calls_that_started(autojump_clock):
+    async def plain() -> None: ...
+
+    model = ScriptedModel([BOOK, tool_call("plain"), Pause(99)])
+    agent = Agent(model, tools=[Ledger().book, plain])
+    async with agent.stream("go") as events:
+        await trio.sleep(1)
+    assert [call.name for call in events.messages[1].tool_calls] == ["book"]
+
+
+async def test_the_size_of_the_buffer_bounds_text_that_comes_piece_by_piece(autojump_clock):
+    agent = Agent(ScriptedModel(["word"] * 100), limits=Limits(buffer_bytes=40))
+    async with agent.stream_text("go") as pieces:
+        await trio.sleep(1)
+        assert pieces._channel.text_sent == 40
+
+
+async def test_a_model_that_never_checks_for_cancellation_is_read_no_further():
+    class Restless(ScriptedModel):
+        chunks = 0
+
+        def stream(self, request):
+            return self
+
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            self.chunks += 1
+            scope.cancel()
+            return ChatChunk("a")
+
+    model = Restless()
+    with trio.CancelScope() as scope:
+        await MODES[2](Agent(model), "go", [])
+    assert model.chunks == 1
+
+
+async def test_a_cancellation_in_one_tool_keeps_the_next_in_line_from_starting():
+    ledger = Ledger()
+
+    async def stop() -> None:
+        scope.deadline = trio.current_time()
+
+    model = ScriptedModel([tool_call("stop"), BOOK])
+    with trio.CancelScope() as scope:
+        await Agent(model, tools=[stop, ledger.book], limits=Limits(tool_concurrency=1)).run("go")
+    assert (scope.cancelled_caught, ledger.ran) == (True, [])

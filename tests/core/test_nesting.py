@@ -59,8 +59,10 @@ async def test_calls_on_one_conversation_take_turns_in_order(autojump_clock):
     assert texts(await store.read("c")) == ["q0", "a0", "q2", "a2", "q3", "a3"]
 
 
-@pytest.mark.parametrize("options", [{"conversation": ""}, {"conversation": "c", "history": []}])
-async def test_a_doubtful_conversation_is_refused(options):
+@pytest.mark.parametrize(
+    "options", [{"conversation": ""}, {"call_id": ""}, {"conversation": "c", "history": []}]
+)
+async def test_a_doubtful_id_is_refused(options):
     with pytest.raises(UsageError):
         await Agent(ScriptedModel()).run("go", **options)
 

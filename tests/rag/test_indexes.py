@@ -110,7 +110,7 @@ async def test_a_small_tenant_is_found_among_a_large_one_and_sees_only_its_own(i
     model = ScriptedModel(tool_call("search", query="price list"), "ok")
     agent = Agent(model, retrieval=Retrieval([own]), tools=[retrieval_tool(own)])
     result = await agent.run("price list", dependencies="small")
-    assert texts(result.sources) == ["our secret"]
+    assert texts(result.sources) == ["our secret"] * 2  # Retrieval's, then the tool's.
     assert result.tool_executions[0].result.count("<passage") == 1
     with pytest.raises(DefinitionError, match="None"):
         await agent.run("price list")

@@ -141,9 +141,10 @@ class Agent:
         if unknown := options.keys() - _CALL_OPTIONS:
             raise TypeError(f"unknown option {min(unknown)!r}; there are {sorted(_CALL_OPTIONS)}")
         conversation, history = options.get("conversation"), options.get("history")
-        if conversation is not None and not (isinstance(conversation, str) and conversation):
-            # An empty id from a missing header would put strangers in one conversation.
-            raise UsageError(f"conversation must be a string that is not empty: {conversation!r}")
+        for name, id in (("conversation", conversation), ("call_id", options.get("call_id"))):
+            if id is not None and not (isinstance(id, str) and id):
+                # An empty id, as from a missing header, would be shared by strangers.
+                raise UsageError(f"{name} must be a string that is not empty: {id!r}")
         if conversation is not None and history is not None:
             raise UsageError("pass conversation or history, not both")
         history = tuple(history or ())

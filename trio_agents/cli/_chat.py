@@ -12,7 +12,7 @@ from typing import TextIO
 
 import trio
 
-from .. import Agent, Allow, ApprovalRequest, ContextLengthError, Deny, TrioAgentsError
+from .. import Agent, Allow, ApprovalRequest, ContextLengthError, Deny, TrioAgentsError, UsageError
 from ._failures import INTERRUPTED, NOT_APPROVED, NOT_UNDONE, report
 from ._transcript import Transcript, written
 
@@ -34,6 +34,8 @@ class Chat:
 
     def __init__(self, conversation: str, allowed: Sequence[str], prompt: str | None) -> None:
         self._conversation, self._allowed, self._prompt = conversation, list(allowed), prompt
+        if sys.stdin is None:
+            raise UsageError("standard input is closed, so there is nothing to read")
         self._at_terminal = sys.stdin.isatty()
         self._interactive = self._at_terminal and prompt is None
         self._transcript = Transcript(sys.stderr)
