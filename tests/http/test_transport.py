@@ -231,3 +231,20 @@ async def test_the_read_timeout_of_a_live_stream_counts_each_wait_alone(talk, st
         assert len(got) == 20
         system = trio.lowlevel.current_root_task().child_nurseries
         assert not [task for it in system for task in it.child_tasks if "Stall" in task.name]
+
+
+async def test_a_host_is_reached_by_its_name(transport):
+    async with serve(OK) as server, httpx.AsyncClient(transport=transport()) as client:
+        assert (await client.get(server.url.replace("127.0.0.1", "localhost"))).text == "ok"
+
+
+async def test_more_connections_than_handshakes_at_once(monkeypatch):
+    monkeypatch.setattr("trio_agents._http.connection.MAX_HANDSHAKES", 2)
+    async with (
+        serve(OK, tls=TLS) as server,
+        httpx.AsyncClient(transport=TrioTransport(verify=TRUSTING)) as client,
+        trio.open_nursery() as nursery,
+    ):
+        for _ in range(6):
+            nursery.start_soon(client.get, server.url)
+    assert len(server.requests) == 6

@@ -1,9 +1,11 @@
 """One TCP connection, with or without TLS, that pays per network read."""
 
 import math
+import re
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
+from weakref import WeakKeyDictionary
 
 import trio
 from trio import current_time
@@ -13,8 +15,14 @@ from .stall import StallTimer
 
 _READ_SIZE = 64 * 1024  # Above 128 KiB, malloc maps and unmaps memory for each read.
 _SEND_SIZE = 256 * 1024
-_WAITS_OF_A_LIVE_STREAM = 8
+_WAITS_OF_A_LIVE_STREAM = 3
 _RECORD_SIZE = 16 * 1024
+MAX_HANDSHAKES = 48
+_IPV4 = re.compile(r"\d+(\.\d+){3}")
+
+_handshakes: trio.lowlevel.RunVar[WeakKeyDictionary[ssl.SSLContext, trio.Semaphore] | None] = (
+    trio.lowlevel.RunVar("trio_agents.handshakes")
+)
 
 
 class Connection:
@@ -141,16 +149,35 @@ class TLSConnection(Connection):
         return not self._incoming.eof and super().is_quiet()
 
 
+def _handshake_turns(context: ssl.SSLContext) -> trio.Semaphore:
+    """A handshake holds some 50 KiB, and more of them at once would only wait for the CPU."""
+    if (turns := _handshakes.get(None)) is None:
+        _handshakes.set(turns := WeakKeyDictionary())
+    if context not in turns:
+        turns[context] = trio.Semaphore(MAX_HANDSHAKES)
+    return turns[context]
+
+
+async def _open_tcp(host: str, port: int) -> int:
+    if not _IPV4.fullmatch(host):
+        return (await trio.open_tcp_stream(host, port)).socket.detach()
+    # With one address there is no race to run, nor a nursery to run it in.
+    with trio.socket.socket() as tcp:
+        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        await tcp.connect((host, port))
+        return tcp.detach()
+
+
 async def connect(host: str, port: int, tls: ssl.SSLContext | None, hostname: str) -> Connection:
     """Connect, and leave nothing open if that fails or is cancelled."""
-    stream = await trio.open_tcp_stream(host, port)
-    raw = socket.socket(fileno=stream.socket.detach())
+    raw = socket.socket(fileno=await _open_tcp(host, port))
     try:
         raw.setblocking(False)
         if tls is None:
             return Connection(raw)
-        connection = TLSConnection(raw, tls, hostname)
-        await connection.handshake()
+        async with _handshake_turns(tls):
+            connection = TLSConnection(raw, tls, hostname)
+            await connection.handshake()
     except BaseException:
         raw.close()
         raise

@@ -92,8 +92,7 @@ class Exchange(httpx.AsyncByteStream):
         """Send the request, and wait for the response's head."""
         try:
             await self._send(head)
-            while not self._parts.status:
-                await self._receive()
+            await self.read(head_only=True)
         except BaseException:
             await self.aclose()
             raise
@@ -128,15 +127,26 @@ class Exchange(httpx.AsyncByteStream):
             return
         self._sent = True
 
-    async def _receive(self) -> None:
-        if self._connection is None:
-            raise httpx.StreamClosed
-        try:
-            data = await self._connection.receive(self._patience)
-        except TimeoutError as error:
-            raise httpx.ReadTimeout(f"nothing arrived for {self._patience:g} s") from error
-        except OSError as error:
-            raise httpx.ReadError(str(error)) from error
+    async def read(self, *, head_only: bool = False) -> bytes:
+        """All of the body that has arrived, or `b""` at its end. Waits only if there is none."""
+        parts = self._parts
+        while not (parts.status if head_only else parts.body or parts.complete):
+            if self._connection is None:
+                raise httpx.StreamClosed
+            try:
+                data = await self._connection.receive(self._patience)
+            except TimeoutError as error:
+                raise httpx.ReadTimeout(f"nothing arrived for {self._patience:g} s") from error
+            except OSError as error:
+                raise httpx.ReadError(str(error)) from error
+            self._parse(data)
+        if head_only:
+            return b""
+        data = b"".join(parts.body)
+        parts.body.clear()
+        return data
+
+    def _parse(self, data: bytes) -> None:
         parts = self._parts
         if not data:
             if not parts.ends_with_connection():
@@ -153,15 +163,6 @@ class Exchange(httpx.AsyncByteStream):
         self._bytes_without_body = 0 if parts.body else self._bytes_without_body + len(data)
         if self._bytes_without_body > MAX_HEAD_BYTES:
             raise httpx.RemoteProtocolError(f"the response's headers pass {MAX_HEAD_BYTES} bytes")
-
-    async def read(self) -> bytes:
-        """All of the body that has arrived, or `b""` at its end. Waits only if there is none."""
-        body = self._parts.body
-        while not body and not self._parts.complete:
-            await self._receive()
-        data = b"".join(body)
-        body.clear()
-        return data
 
     @property
     def exhausted(self) -> bool:

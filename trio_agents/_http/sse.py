@@ -3,6 +3,7 @@
 from .._vocabulary.errors import ModelError
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
+_CR = ord("\r")  # An integer is found several times sooner than bytes are.
 
 
 class NamedEvent(bytes):
@@ -21,7 +22,7 @@ class SSEDecoder:
         self._after_cr = self._started = False
 
     def feed(self, data: bytes) -> list[bytes]:
-        if self._after_cr or b"\r" in data:
+        if self._after_cr or _CR in data:
             data = self._to_line_feeds(data)
         pending = self._pending
         if pending or not data.endswith(b"\n\n"):

@@ -1,7 +1,6 @@
 """One request to the model, and the tools that it asks for."""
 
 import os
-from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -54,7 +53,7 @@ class Round:
         self._builder: ResponseBuilder | None = None
         self._positions: dict[int, int] = {}
         self._ids: set[str] = set()
-        self._queue: deque[ToolRun] = deque()
+        self._queue: list[ToolRun] = []
         self.launched: set[int] = set()
         self._active = 0
         self._idle: trio.Event | None = None
@@ -83,7 +82,7 @@ class Round:
             response = self._with_our_ids(response, tool_calls)
             if call.wants_events and response.finish_reason in CLEAN_ENDS:
                 await call.emit(*[CompleteToolCall(run.request) for run in late])
-        self.response = response
+        self.response, self._builder = response, None
         return response
 
     async def _stream(self, request: ChatRequest) -> ChatResponse:
@@ -180,7 +179,7 @@ class Round:
         limit = self._call.limits.tool_concurrency
         if limit is None or self._active < limit:
             self._active += 1
-            run = self._queue.popleft()
+            run = self._queue.pop(0)
             self._call.spawn(partial(self._run_from, run), run.request.name)
 
     async def _run_from(self, run: ToolRun) -> None:
@@ -189,7 +188,7 @@ class Round:
         while self._queue:
             await trio.lowlevel.checkpoint()
             if self._queue:
-                await self._queue.popleft().run(self._toolbox)
+                await self._queue.pop(0).run(self._toolbox)
         self._active -= 1
         if not self._active and self._idle is not None:
             self._idle.set()

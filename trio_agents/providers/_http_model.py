@@ -195,7 +195,15 @@ class _Stream:
             if self._error is not None:
                 await self._retry_or_raise(self._error)
             try:
-                await self._read(self._reply or await self._open())
+                reply = self._reply or await self._open()
+                try:
+                    data = await reply.read()
+                except (ModelConnectionError, ModelTimeoutError):
+                    if self._answer.decoder.finish is None:
+                        raise
+                    data = b""  # The answer is whole.
+                self._answer.feed(data)
+                self._over = self._answer.over
             except ModelError as error:
                 self._error = error
                 if self._reply is None or (error.retryable and self._may_retry()):
@@ -214,16 +222,6 @@ class _Stream:
         label = reply.response.headers.get("content-type", "")
         self._answer = _Answer(ask, labelled_json="json" in label)
         return reply
-
-    async def _read(self, reply: Reply) -> None:
-        try:
-            data = await reply.read()
-        except (ModelConnectionError, ModelTimeoutError):
-            if self._answer.decoder.finish is None:
-                raise
-            data = b""  # The answer is whole.
-        self._answer.feed(data)
-        self._over = self._answer.over
 
     def _may_retry(self) -> bool:
         return not self._gave_content and self._retries_made < self._ask.model._retries
