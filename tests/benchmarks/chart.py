@@ -17,5 +17,6 @@ for shift, column, label, colour in ((-0.2, 4, "HTTP", "#2f5bd3"), (0.2, 8, "HTT
 axes.set_xticks(range(len(rows)), [row[0] for row in rows])
 axes.set_title("The cheapest peer's CPU, divided by that of trio_agents")
 axes.spines[["top", "right"]].set_visible(False)
+axes.margins(y=0.1)
 axes.legend(frameon=False)
 figure.savefig(DOCS / "images" / "cpu.png", dpi=110)
