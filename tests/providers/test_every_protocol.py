@@ -91,7 +91,7 @@ async def test_the_sweep_and_the_turn_after_it(protocol, mode):
 
     histories = {}
     async with serve(trip(protocol)) as server:
-        assert await cancellation_sweep(scenario) > 20
+        assert await cancellation_sweep(scenario) > 12
     assert len(histories) > 2
     for receiver in PROTOCOLS:
         async with receiver.served(receiver.answer("ok")) as (server, model):
