@@ -150,7 +150,7 @@ class TLSConnection(Connection):
 
 
 def _handshake_turns(context: ssl.SSLContext) -> trio.Semaphore:
-    """A handshake holds some 50 KiB, and more of them at once would only wait for the CPU."""
+    """A handshake holds large buffers, and more of them at once would only wait for the CPU."""
     if (turns := _handshakes.get(None)) is None:
         _handshakes.set(turns := WeakKeyDictionary())
     if context not in turns:
