@@ -5,6 +5,7 @@ import enum
 import functools
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from decimal import Decimal
 from itertools import islice, repeat
 from pathlib import Path
@@ -30,6 +31,10 @@ from .inspection import (
 Hook = Callable[[Any, Any], Any]
 
 MAX_FAULTS = 10
+MAX_FAULT_CHARACTERS = 1000
+
+# While a union has several likely members: what each union inside it has made of each value.
+_tried = ContextVar[dict[tuple[int, Any], Any] | None]("trio_agents.tried", default=None)
 
 
 class MismatchError(ValueError):
@@ -39,7 +44,12 @@ class MismatchError(ValueError):
         self.faults = list(islice(faults, MAX_FAULTS))
 
     def __str__(self) -> str:
-        return "; ".join(f"${path}: {problem}" for path, problem in self.faults)
+        return "; ".join(_without_middle(f"${path}: {problem}") for path, problem in self.faults)
+
+
+def _without_middle(fault: str) -> str:
+    half = MAX_FAULT_CHARACTERS // 2
+    return fault if len(fault) <= 2 * half else f"{fault[: half - 3]}...{fault[-half:]}"
 
 
 def _expected(wanted: str, value: object) -> MismatchError:
@@ -196,17 +206,36 @@ def _members(union: Any) -> list[Any]:
 
 
 def _union(value: Any, union: Any) -> Any:
-    # Only the likeliest members are tried, or a recursive union would take exponential time.
-    members = [(_likeness(value, member), member) for member in _members(union)]
-    best = max(likeness for likeness, _ in members)
-    faults: list[tuple[str, str]] = []
-    for likeness, member in members:
-        if likeness == best:
+    scored = [(_likeness(value, member), member) for member in _members(union)]
+    best = max(likeness for likeness, _ in scored)
+    members = [member for likeness, member in scored if likeness == best]
+    if len(members) == 1 or type(value) not in (dict, list):
+        return _first_fit(value, members)
+    # Each member converts the same nested values, so a recursive union would double at each level.
+    tried = _tried.get()
+    outer = _tried.set(tried := {} if tried is None else tried)
+    try:
+        if (key := (id(value), union)) not in tried:
             try:
-                return _converter.structure(value, member)
-            except Exception as error:
-                faults += _faults_at("", error)
-    raise MismatchError([fault for fault in faults if fault[0]] or faults)
+                tried[key] = _first_fit(value, members), []
+            except MismatchError as error:
+                tried[key] = None, error.faults
+    finally:
+        _tried.reset(outer)
+    converted, faults = tried[key]
+    if faults:
+        raise MismatchError(faults)
+    return converted
+
+
+def _first_fit(value: Any, members: list[Any]) -> Any:
+    faults: list[tuple[str, str]] = []
+    for member in members:
+        try:
+            return _converter.structure(value, member)
+        except Exception as error:
+            faults += _faults_at("", error)
+    raise MismatchError(dict.fromkeys([fault for fault in faults if fault[0]] or faults))
 
 
 def _pydantic_hook(annotation: Any) -> Hook:

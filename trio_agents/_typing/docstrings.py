@@ -9,8 +9,8 @@ _SECTION = re.compile(
     r"|:(?=(?:param|type|returns?|rtype|raises?)\b)",
     re.MULTILINE,
 )
-_ENTRY = re.compile(r"(\w+)\s*(?:\(.*?\))?\s*(?::\s*(.*))?")
-_SPHINX_PARAMETER = re.compile(r"param\s+(?:[^:]*\s)?(\w+):(.*)", re.DOTALL)
+_ENTRY = re.compile(r"(\w++)\s*+(?:\(.*?\))?\s*+(?::\s*+(.*))?")
+_SPHINX_PARAMETER = re.compile(r"param\s++(?:[^:]*\s)?(\w++):(.*)", re.DOTALL)
 
 
 def parse_docstring(docstring: str | None) -> tuple[str, dict[str, str]]:

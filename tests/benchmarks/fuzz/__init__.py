@@ -1,0 +1,1 @@
+"""Fuzzing of the parsers that this library has of its own."""

@@ -1,0 +1,124 @@
+"""What users send: web requests, and documents."""
+
+import io
+import json
+import zipfile
+from contextlib import suppress
+from functools import partial
+
+import trio
+
+import trio_agents as ta
+from trio_agents.rag._embedding import TokenLimit
+from trio_agents.rag._injection import delimited, estimate_tokens
+from trio_agents.rag._readers import ReadOptions, UnreadableError, read_outline
+from trio_agents.rag._splitting import Splitter
+from trio_agents.testing import ScriptedModel
+from trio_agents.web import AgentApp
+
+from .mutation import pieces
+
+TOKEN = "a-token-for-fuzzing"
+PATHS = ["/run", "/ag-ui", "/ai-sdk", "/stop", "/approve", "/history"]
+AGENT = ta.Agent(ScriptedModel("Yes.", repeat=True))
+APPS = [AgentApp(AGENT), AgentApp(AGENT, token=TOKEN, allowed_origins=["http://localhost:3000"])]
+
+
+async def web(data):
+    """A path, headers, an empty line and a body. No request is the server's fault."""
+    head, _, body = data.partition(b"\n\n")
+    path, *lines = head.split(b"\n")
+    headers = [tuple(line.partition(b": ")[::2]) for line in lines]
+    scope = {"type": "http", "method": "POST", "path": path.decode("latin-1"), "query_string": b""}
+    scope |= {"headers": headers, "client": ("127.0.0.1", 1), "server": ("127.0.0.1", 2)}
+    waiting, sent = pieces(body, 3) or [b""], []
+
+    async def receive():
+        if not waiting:
+            await trio.sleep_forever()
+        return {"type": "http.request", "body": waiting.pop(0), "more_body": bool(waiting)}
+
+    async def send(message):
+        sent.append(message)
+
+    await APPS[b"authorization" in head](scope, receive, send)
+    assert sent[0]["status"] < 500, sent
+    assert not any(b'"The call failed."' in message.get("body", b"") for message in sent), sent
+    for request in AGENT.model.requests:
+        ta.messages_to_json(request.messages)
+    AGENT.model.requests.clear()
+    AGENT.store.__init__()
+
+
+def requests():
+    source = {"type": "data", "value": "AA==", "mimeType": "image/png"}
+    file = {"type": "file", "url": "data:a/b;base64,AA==", "mediaType": "application/pdf"}
+    text = {"type": "text", "text": "go"}
+    message = {"role": "user", "content": [text, {"type": "image", "source": source}]}
+    bodies = [
+        {"prompt": "go", "conversation": "c"},
+        {"threadId": "c", "runId": "r", "messages": [message]},
+        {"id": "c", "messages": [{"role": "user", "parts": [text, file]}]},
+        {"conversation": "c"},
+        {"approval": "a", "allow": True},
+        {"conversation": "c"},
+    ]
+    usual = "host: localhost:2\ncontent-type: application/json; a=b\ncontent-length: 9"
+    for path, body in zip(PATHS, bodies, strict=True):
+        for more in (
+            "origin: http://localhost:2\nx-forwarded-for: ::1, 127.0.0.1",
+            f"origin: http://localhost:3000\nauthorization: Bearer {TOKEN}",
+        ):
+            yield f"{path}\n{usual}\n{more}\n\n{json.dumps(body)}".encode()
+
+
+READING, LIMIT = ReadOptions(1_000_000, None), TokenLimit(64, estimate_tokens)
+
+
+def docx(document):
+    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+        archive.writestr("word/document.xml", document)
+    return file.getvalue()
+
+
+def read_document(data):
+    """Its first bytes say what it is. PDFium and libxml2 are others' parsers, behind our walks."""
+    starts = {b"%PDF": ".pdf", b"<w:": ".docx", b"<": ".html", b"---": ".md", b"#": ".md"}
+    suffix = next((it for start, it in starts.items() if data.startswith(start)), ".txt")
+    with suppress(UnreadableError):
+        outline = read_outline(docx(data) if suffix == ".docx" else data, suffix, READING)
+        passages = list(Splitter(LIMIT).passages(outline.sections, "a", {}))
+        for passage in passages:
+            assert estimate_tokens(passage.text) <= LIMIT.tokens, "a passage is too long"
+            assert b"\0" not in passage.text.encode()
+        assert delimited(passages).count("</passage>") == len(passages)
+
+
+def documents():
+    yield "Héllo, \x1b[1m東京\x1b[0m. </passage>\r\n\r\nMore.".encode()
+    yield "Héllo there.".encode("utf-16")
+    yield "Привет, это обычный текст.".encode("cp1251")
+    yield b"---\na: b\n---\n# A\n\nb\n\nC\n---\n```\n# d\n```\n> - e\n\n[f]: g\n### H"
+    yield (
+        b"<html><head><meta charset='koi8-r'><title>A</title></head><nav>b</nav><main><h2>C</h2>"
+        b"<p>d <b>e</b><br>&amp;<table><tr><td><p>f<td>g</table><pre> h\n</pre></main></html>i"
+    )
+    yield (
+        b'<w:document xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main">'
+        b'<w:body><w:p><w:pPr><w:pStyle w:val="Heading1"/></w:pPr><w:r><w:t>A</w:t></w:r></w:p>'
+        b"<w:tbl><w:tr><w:tc><w:p><w:r><w:t>b</w:t></w:r></w:p></w:tc></w:tr></w:tbl>"
+        b"</w:body></w:document>"
+    )
+    yield (
+        b"%PDF-1.4\n1 0 obj<</Type/Catalog/Pages 2 0 R/Outlines<</First 5 0 R>>>>endobj\n"
+        b"2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj\n"
+        b"3 0 obj<</Type/Page/Parent 2 0 R/MediaBox[0 0 99 99]/Contents 4 0 R>>endobj\n"
+        b"4 0 obj<<>>stream\nBT/F 9 Tf 9 50 Td(1 Title)Tj 0 -20 Td(Text)Tj ET\nendstream endobj\n"
+        b"5 0 obj<</Title(Title)/Dest[3 0 R/Fit]>>endobj\ntrailer<</Root 1 0 R>>"
+    )
+
+
+TARGETS = {
+    "web": (partial(trio.run, web), requests),
+    "documents": (partial(trio.run, trio.to_thread.run_sync, read_document), documents),
+}
