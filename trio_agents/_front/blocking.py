@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import trio
 
-from .._runtime.call import current_owner
 from .._runtime.outcome import COMMITTED_NOTE, note
+from .._runtime.owners import current_owner
 from .._vocabulary.errors import CallStoppedError, ReentrantCallError
 
 T = TypeVar("T")

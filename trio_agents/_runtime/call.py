@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
@@ -13,20 +13,19 @@ from .._vocabulary.listening import Hooks, Observer, current_observer, logger
 from .._vocabulary.messages import Message
 from .._vocabulary.results import Invocation, Result, UnsettledEffect
 from ..stores._protocol import Store
+from .base_journal import NO_JOURNAL, BaseJournal
 from .channel import EventChannel
 from .conversations import PendingTurn, Seat
 from .limits import Limits
-from .outcome import interrupt_in, leaves, one_error, without_cancellation
-from .outcome import notice_interrupt as notice_interrupt
-from .owners import Owner as Owner
-from .owners import current_owner as current_owner
+from .outcome import interrupt_in, leaves, notice_interrupt, one_error, without_cancellation
+from .owners import Owner, current_owner
 from .threads import limiter_for
 from .undo import Effect, newest_first
 
-if TYPE_CHECKING:
-    from .journal.writing import Journal
-
 T = TypeVar("T")
+
+# Only a call that is "working" can be stopped. One that ends in either of the first two is undone.
+Phase = Literal["working", "deciding", "committed", "parked"]
 
 
 class Call(Owner, Generic[T]):
@@ -50,6 +49,15 @@ class Call(Owner, Generic[T]):
         thread_limiter: trio.CapacityLimiter | None = None,
     ) -> None:
         super().__init__(None)
+        self._work = work
+        self.limits = limits
+        self.thread_limiter = thread_limiter
+        self.channel = channel
+        self.wants_events = channel is not None and not channel.text_only
+        if channel is not None:
+            channel.on_overflow = self.fail
+
+        # Its place among other calls.
         self.token = trio.lowlevel.current_trio_token()
         self.caller: trio.lowlevel.Task | None = trio.lowlevel.current_task()
         owner = current_owner.get()
@@ -57,116 +65,54 @@ class Call(Owner, Generic[T]):
         self.parent: Call[Any] | None = self.owner.call if self.owner else None
         self.depth: int = self.parent.depth + 1 if self.parent else 0
         outer = self.parent.observer if self.parent else None
+        parent_id = outer.invocation.id if outer else None
         self.invocation = Invocation(
-            id or os.urandom(16).hex(),
-            outer.invocation.id if outer else None,
-            conversation,
-            dependencies,
-            name,
+            id or os.urandom(16).hex(), parent_id, conversation, dependencies, name
         )
         self.observer: Observer = Observer(self.invocation, hooks, outer)
-        self.limits = limits
-        self.channel = channel
-        self.wants_events = channel is not None and not channel.text_only
-        self.thread_limiter = thread_limiter
-        # On a durable store: where its tools are recorded, and the record that it must end.
-        self.journal: Journal | None = (
-            adopter.call.journal if (adopter := self._adopter()) else None
-        )
-        self.kept_journal: Journal | None = None
+
+        # Where it is stored. A tree of calls has one journal, which the outermost keeps and ends.
+        adopter = self._adopter()
+        self.journal: BaseJournal = adopter.call.journal if adopter else NO_JOURNAL
+        self.kept_journal = NO_JOURNAL
         self.attempt = 1
-        self.tool_calls = 0
-        self.errors: list[BaseException] = []
-        self.unsettled: list[UnsettledEffect] = []
-        self.result: Result[T] | None = None
         self.turn: PendingTurn | None = None
-        self.result_so_far: Callable[[], Result[Any]] | None = None
-        self.committed = self.parked = self.deciding = self.over = False
-        self.cancellation: trio.Cancelled | None = None
-        self._work = work
-        self._keep = self._aborted = False
-        self._scope = trio.CancelScope()
-        self._nursery: trio.Nursery | None = None
         self.seat: Seat | None = None
         self._reserved: list[Seat] = []
-        if channel is not None:
-            channel.on_overflow = self.fail
-            self.began, self.reader_done = trio.Event(), trio.Event()
 
-    # For the work.
+        # How it goes.
+        self.phase: Phase = "working"
+        self.over = False
+        self.tool_calls = 0
+        self.result: Result[T] | None = None
+        self.result_so_far: Callable[[], Result[Any]] | None = None
+        self.errors: list[BaseException] = []
+        self.unsettled: list[UnsettledEffect] = []
+        self._cancellation: trio.Cancelled | None = None
+        self._asked_to: Literal["keep", "undo", None] = None
+        self._nursery: trio.Nursery | None = None
 
-    def lineage(self) -> Iterator["Call[Any]"]:
-        """This call, and those around it."""
-        call: Call[Any] | None = self
-        while call is not None:
-            yield call
-            call = call.parent
+    @property
+    def committed(self) -> bool:
+        return self.phase == "committed"
 
-    def spawn(self, task: Callable[[], Awaitable[object]], name: str) -> None:
-        """Start a child task. If it raises, the call fails."""
-        assert self._nursery is not None
-        self._nursery.start_soon(self._guard, task, name=name)
+    # Its life.
 
     @enable_ki_protection
-    async def _guard(self, task: Callable[[], Awaitable[object]]) -> None:
+    async def run(self) -> Result[T]:
+        """Make the call with no reader. If this returns, the call committed."""
+        outside: list[BaseException] = []
         try:
-            await task()
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self.live, name="trio_agents call")
+            if self.committed:
+                await notice_interrupt()
         except BaseException as error:
-            self.fail(error)
-
-    async def emit(self, *events: object) -> None:
-        if self.wants_events:
-            assert self.channel is not None
-            await self.channel.send(events)
-
-    async def open_conversation(self, store: Store, conversation: str) -> Sequence[Message]:
-        """Wait for the conversation, read it, and have `turn` stored in it when the call ends."""
-        assert self.turn is not None
-        self.seat = await Seat.take(store, conversation, self)
-        await checkpoint_if_cancelled()
-        history = await self.seat.read()
-        self.seat.turns.append(self.turn)
-        return history
-
-    # Stopping.
-
-    def stop(self) -> None:
-        super().stop()
-        self._scope.cancel()
-        if self.channel is not None:
-            self.channel.seal()
-            if not self.errors:
-                self.dismiss_reader()
-
-    def stop_and_keep(self) -> None:
-        if not self.stopped:
-            self._keep = True
-            self.stop()
-
-    def dismiss_reader(self) -> None:
-        """The reader is to get no more text, so history need not wait for it."""
-        assert self.channel is not None
-        self.channel.discard()
-        self.reader_done.set()
-
-    def abort(self) -> None:
-        """Stop, and undo, unless it is too late for that."""
-        self._keep, self._aborted = False, True
-        self.stop()
-
-    def fail(self, error: BaseException) -> None:
-        """Record an error, and stop. A cancellation only stops."""
-        real = without_cancellation(error)
-        if isinstance(real, errors.CompensationError) and real.effects[0] in self.unsettled:
-            real = None  # An inner call's, which it has handed over already.
-        if isinstance(real, errors.CallStoppedError) and self.stopped:
-            real = None
-        if real is not None and not any(real is known for known in self.errors):
-            self.errors.append(real)
-        if not self.stopped:
-            self.stop()
-
-    # Ending.
+            outside += leaves(error)
+        if self.committed and not outside:
+            assert self.result is not None
+            return self.result
+        raise self._outcome(*outside) or errors.CallStoppedError("the call around this one stopped")
 
     @enable_ki_protection
     async def live(self) -> None:
@@ -178,79 +124,99 @@ class Call(Owner, Generic[T]):
             self.owner.running.add(self)
             if self.owner.stopped:
                 self.stop()
+        unknown = False
         try:
             await self._do_work()
             await self._decide()
         except trio.Cancelled as cancellation:
-            self.cancellation = cancellation
+            self._cancellation = cancellation
         except BaseException as error:
             self.errors.append(error)
+            unknown = isinstance(error, errors.CommitUnknownError)
         self.open = False
-        unknown = any(isinstance(error, errors.CommitUnknownError) for error in self.errors)
-        if not (self.committed or self.parked or (self.deciding and unknown)):
+        if self.phase in ("working", "deciding") and not unknown:
             await self._roll_back()
         self._end()
 
     async def _do_work(self) -> None:
-        with self._scope:
-            async with trio.open_nursery() as self._nursery:
-                try:
-                    await checkpoint_if_cancelled()
-                    if any(self.depth - c.depth > c.limits.depth for c in self.lineage()):
-                        raise errors.LimitError("calls are nested deeper than Limits.depth")
-                    self.result = await self._work(self)
-                    if self.channel is not None:
-                        self.began.set()
-                        self.channel.mark_end()
-                        await self.reader_done.wait()
-                except BaseException as error:
-                    self.fail(error)
+        async with trio.open_nursery() as self._nursery:
+            try:
+                if self.stopped:
+                    return
+                await checkpoint_if_cancelled()
+                if self.depth and any(
+                    self.depth - call.depth > call.limits.depth for call in self.lineage()
+                ):
+                    raise errors.LimitError("calls are nested deeper than Limits.depth")
+                self.result = await self._work(self)
+                if self.channel is not None:
+                    await self.channel.wait_for_reader()
+            except BaseException as error:
+                self.fail(error)
 
     async def _decide(self) -> None:
-        if self._keep and not self.errors and self.result_so_far is not None:
+        """Commit or park, or else leave the call to be undone."""
+        keep = self._asked_to == "keep"
+        if keep and not self.errors and self.result_so_far is not None:
             await self.undo([effect for effect in self.effects if effect.abandoned])
             self.result = self.result_so_far()
         await checkpoint_if_cancelled()
-        journal = self.kept_journal
-        if journal and self.errors == [journal.parking] and not (self.unsettled or self._aborted):
-            self.deciding = True
-            await journal.park(self._seats())
-            self.parked = True
-        if (
-            self.errors
-            or self.unsettled
-            or self.result is None
-            or (self.stopped and not self._keep)
-        ):
+        if self.unsettled or self._asked_to == "undo":
             return
-        # The commit point. From here to the caller's success nothing raises `Cancelled`.
-        self.deciding = True
+        if self.errors == [self.kept_journal.parking]:
+            self.phase = "deciding"
+            await self.kept_journal.park(self._seats())
+            self.phase = "parked"
+        elif self.result is not None and not self.errors and (keep or not self.stopped):
+            # The commit point. From here to the caller's success nothing raises `Cancelled`.
+            self.phase = "deciding"
+            await self._commit(self.result)
+
+    async def _commit(self, result: Result[T]) -> None:
         if (adopter := self._adopter()) is not None:
             adopter.effects += self.effects
             adopter.turns += self._all_turns()
-            if self.journal is not None:
-                self.journal.adopted(self)
-            self.committed = True
+            self.journal.adopted(self)
+            self.phase = "committed"
             return
         seats = self._seats()
-        if journal is not None:
-            await journal.commit(self.result, seats)
-        elif seats:
-            await seats.pop(0).write(self.limits.store_timeout)
-        self.committed = True
+        await self.kept_journal.commit(result, seats, self.limits.store_timeout)
+        self.phase = "committed"
         for seat in seats:
             try:
                 await seat.write(self.limits.store_timeout)
             except Exception:
                 logger.exception("the call committed, but an inner call's turn was not stored")
 
+    async def _roll_back(self) -> None:
+        if not self.stopped:
+            self.stop()
+        if (parking := self.kept_journal.parking) in self.errors:
+            self.errors.remove(parking)
+        await self.undo(self.effects)
+        for turn in self._all_turns():
+            turn.kept = False
+        if self.channel is not None:
+            # History holds the text that the reader got, so it waits for the reader's last read.
+            if self.channel.began and not interrupt_in(*self.errors):
+                try:
+                    await self.channel.wait_for_reader()
+                except trio.Cancelled as cancellation:
+                    self._cancellation = cancellation
+            self.channel.dismiss_reader()
+        if self._adopter() is None:
+            seats = self._seats()
+            await self._store_after_undo(self.kept_journal.close(seats))
+            for seat in seats:
+                await self._store_after_undo(seat.write(self.limits.store_timeout))
+
     async def undo(self, effects: Iterable[Effect]) -> None:
         """Undo those that have not been tried yet, newest first. Never raises."""
-        journal = self.journal or self.root().kept_journal
+        journal = self.root().kept_journal if self.journal is NO_JOURNAL else self.journal
         for effect in newest_first(effects):
             if not effect.claim():
                 continue
-            if journal is not None and (refusal := await journal.before_undo(effect)):
+            if refusal := await journal.before_undo(effect):
                 self.unsettled.append(effect.unsettled(refusal))
                 continue
             undoing = Owner(self, adopts=False)
@@ -259,8 +225,7 @@ class Call(Owner, Generic[T]):
             unsettled = await effect.undo(self.limits.undo_timeout, limiter)
             current_owner.reset(previous)
             undoing.open = False
-            if journal is not None:
-                await journal.after_undo(effect)
+            await journal.after_undo(effect)
             if unsettled is not None:
                 self.unsettled.append(unsettled)
                 if unsettled.error and (interrupt := interrupt_in(unsettled.error)):
@@ -271,30 +236,6 @@ class Call(Owner, Generic[T]):
                     call.channel.send_past_limit(
                         ToolCompensated(effect.context.call, effect.result)
                     )
-
-    async def _roll_back(self) -> None:
-        if not self.stopped:
-            self.stop()
-        if (journal := self.kept_journal) is not None and journal.parking in self.errors:
-            self.errors.remove(journal.parking)
-        await self.undo(self.effects)
-        for turn in self._all_turns():
-            turn.kept = False
-        if self.channel is not None:
-            # History holds the text that the reader got, so it waits for the reader's last read.
-            if self.began.is_set() and not interrupt_in(*self.errors):
-                self.channel.mark_end()
-                try:
-                    await self.reader_done.wait()
-                except trio.Cancelled as cancellation:
-                    self.cancellation = cancellation
-            self.dismiss_reader()
-        if self._adopter() is None:
-            seats = self._seats()
-            if journal is not None:
-                await self._store_after_undo(journal.close(seats))
-            for seat in seats:
-                await self._store_after_undo(seat.write(self.limits.store_timeout))
 
     async def _store_after_undo(self, write: Awaitable[None]) -> None:
         try:
@@ -322,8 +263,8 @@ class Call(Owner, Generic[T]):
             for error in self.errors:
                 adopter.call.fail(error)
             adopter.call.abort()
-        if (self.errors or self.unsettled) and self.observer.hooks and not self.parked:
-            self.observer.notify("on_error", self.outcome())
+        if (self.errors or self.unsettled) and self.observer.hooks and self.phase != "parked":
+            self.observer.notify("on_error", self._outcome())
         self.observer.notify("on_call_end", self.result if self.committed else None)
         self.over = True
         self._let_go()
@@ -332,11 +273,94 @@ class Call(Owner, Generic[T]):
 
     def _let_go(self) -> None:
         """End the reference cycles, which would leave every call to the cycle collector."""
-        self.result_so_far = self.caller = self._nursery = self.journal = self.kept_journal = None
+        self.result_so_far = self.caller = self._nursery = None
+        self.journal = self.kept_journal = NO_JOURNAL
         if self.channel is None or self.committed:
             self.turn = None
         if self.channel is not None:
             del self.channel.on_overflow
+
+    def _outcome(self, *outside: BaseException) -> BaseException | None:
+        """The one exception for the caller, given what was raised in the caller's own task."""
+        cancelled = [self._cancellation] if self._cancellation else []
+        return one_error(
+            [*outside, *self.errors, *cancelled], self.unsettled, committed=self.committed
+        )
+
+    # Stopping.
+
+    def stop(self) -> None:
+        super().stop()
+        if self._nursery is not None:
+            self._nursery.cancel_scope.cancel()
+        if self.channel is not None:
+            self.channel.seal()
+            if not self.errors:
+                self.channel.dismiss_reader()
+
+    def stop_and_keep(self) -> None:
+        if not self.stopped:
+            self._asked_to = "keep"
+            self.stop()
+
+    def abort(self) -> None:
+        """Stop, and undo, unless it is too late for that."""
+        self._asked_to = "undo"
+        self.stop()
+
+    def stop_after(self, seconds: float) -> None:
+        """Cancel the work if it lasts that much longer."""
+        assert self._nursery is not None
+        self._nursery.cancel_scope.relative_deadline = seconds
+
+    def fail(self, error: BaseException) -> None:
+        """Record an error, and stop. A cancellation only stops."""
+        real = without_cancellation(error)
+        if isinstance(real, errors.CompensationError) and real.effects[0] in self.unsettled:
+            real = None  # An inner call's, which it has handed over already.
+        if isinstance(real, errors.CallStoppedError) and self.stopped:
+            real = None
+        if real is not None and not any(real is known for known in self.errors):
+            self.errors.append(real)
+        if not self.stopped:
+            self.stop()
+
+    # For the work.
+
+    def spawn(self, task: Callable[[], Awaitable[object]], name: str) -> None:
+        """Start a child task. If it raises, the call fails."""
+        assert self._nursery is not None
+        self._nursery.start_soon(self._guard, task, name=name)
+
+    @enable_ki_protection
+    async def _guard(self, task: Callable[[], Awaitable[object]]) -> None:
+        try:
+            await task()
+        except BaseException as error:
+            self.fail(error)
+
+    async def emit(self, *events: object) -> None:
+        if self.wants_events:
+            assert self.channel is not None
+            await self.channel.send(events)
+
+    async def open_conversation(self, store: Store, conversation: str) -> Sequence[Message]:
+        """Wait for the conversation, read it, and have `turn` stored in it when the call ends."""
+        assert self.turn is not None
+        self.seat = await Seat.take(store, conversation, self)
+        await checkpoint_if_cancelled()
+        history = await self.seat.read()
+        self.seat.turns.append(self.turn)
+        return history
+
+    # Its tree of calls.
+
+    def lineage(self) -> Iterator["Call[Any]"]:
+        """This call, and those around it."""
+        call: Call[Any] | None = self
+        while call is not None:
+            yield call
+            call = call.parent
 
     def _adopter(self) -> Owner | None:
         owner = self.owner
@@ -353,26 +377,3 @@ class Call(Owner, Generic[T]):
         """The conversations that this call answers for, its own first."""
         reserved = [seat for seat in dict.fromkeys(self._reserved) if seat.reserved_for is self]
         return reserved if self.seat is None else [self.seat, *reserved]
-
-    def outcome(self, *outside: BaseException) -> BaseException | None:
-        """The one exception for the caller, given what was raised in the caller's own task."""
-        cancelled = [self.cancellation] if self.cancellation else []
-        return one_error(
-            [*outside, *self.errors, *cancelled], self.unsettled, committed=self.committed
-        )
-
-    @enable_ki_protection
-    async def run(self) -> Result[T]:
-        """Make the call with no reader. If this returns, the call committed."""
-        outside: list[BaseException] = []
-        try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(self.live, name="trio_agents call")
-            if self.committed:
-                await notice_interrupt()
-        except BaseException as error:
-            outside += leaves(error)
-        if self.committed and not outside:
-            assert self.result is not None
-            return self.result
-        raise self.outcome(*outside) or errors.CallStoppedError("the call around this one stopped")

@@ -7,12 +7,13 @@ from contextlib import suppress
 from typing import Any
 
 import trio
+from attrs import evolve
 
 from .._vocabulary import events
 from .._vocabulary.errors import SlowConsumerError
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import InputPart
-from .limits import Limits
+from .limits import DEFAULT_LIMITS, Limits
 
 # A reader passes through the scheduler once for each batch, where deadlines are noticed.
 _MAX_BATCH = 256
@@ -45,34 +46,44 @@ class EventChannel:
     """Text travels as plain strings. With `text_only`, producers send nothing else.
 
     `ready` is the batch that the reader is working through; it takes from it with `take`.
-    An empty batch asks the reader to report that it has got there.
+    An empty batch marks the end, and asks the reader to set `reader_done` when it gets there.
     """
 
-    def __init__(self, limits: Limits, *, text_only: bool) -> None:
+    def __init__(
+        self, limits: Limits, *, text_only: bool, weigh: Callable[[Any], int] = size_of
+    ) -> None:
+        self.limits = limits
         self.text_only = text_only
+        self.began = False
+        self.began_or_closed, self.reader_done = trio.Event(), trio.Event()
         self.ready: deque[Any] = deque()
         self.text_sent = self.text_received = 0
         self.on_overflow: Callable[[BaseException], None]
-        self._limits = limits
+        self._weigh = weigh
         self._send, self._receive = trio.open_memory_channel[Sequence[Any]](math.inf)
         self._queued = 0
         self._taken = 0  # Counts reads while producers wait, to tell slow from stuck.
         self._sizes: deque[int] = deque()  # Of the waiting events that are not text.
         self._other_bytes = 0
         self._producers = trio.lowlevel.ParkingLot()
-        self._producer_waits = self._sealed = self._discarding = False
+        self._producer_waits = self._sealed = self._dismissed = False
 
     def _room(self) -> int:
-        if self.text_sent - self.text_received + self._other_bytes >= self._limits.buffer_bytes:
+        if self.text_sent - self.text_received + self._other_bytes >= self.limits.buffer_bytes:
             return 0
-        return self._limits.buffer - self._queued - len(self.ready)
+        return self.limits.buffer - self._queued - len(self.ready)
+
+    def begin(self) -> None:
+        """Let the reader into its block. From here, errors come out of its reads."""
+        self.began = True
+        self.began_or_closed.set()
 
     def offer_text(self, pieces: Sequence[Any], size: int) -> bool:
         """Send pieces of text at once if they all fit. This is the path of nearly every token."""
         count, waiting = len(pieces), self.text_sent - self.text_received + self._other_bytes
-        if self._sealed or waiting + size > self._limits.buffer_bytes:
+        if self._sealed or waiting + size > self.limits.buffer_bytes:
             return False
-        if not 0 < count <= min(self._limits.buffer - self._queued - len(self.ready), _MAX_BATCH):
+        if not 0 < count <= min(self.limits.buffer - self._queued - len(self.ready), _MAX_BATCH):
             return False
         self.text_sent += size
         self._queued += count
@@ -107,7 +118,7 @@ class EventChannel:
         if type(item) is str:
             self.text_sent += len(item)
         else:
-            self._sizes.append(size := size_of(item))
+            self._sizes.append(size := self._weigh(item))
             self._other_bytes += size
 
     def _put(self, batch: Sequence[Any]) -> None:
@@ -116,7 +127,7 @@ class EventChannel:
             self._send.send_nowait(batch)
 
     async def _wait_for_room(self) -> None:
-        seconds = self._limits.slow_consumer_timeout
+        seconds = self.limits.slow_consumer_timeout
         while self._room() <= 0 and not self._sealed:
             self._producer_waits, taken = True, self._taken
             with trio.move_on_after(seconds) as patience:
@@ -150,22 +161,40 @@ class EventChannel:
         batch = await self._receive.receive()
         self._queued -= len(batch)
         self.ready += batch
-        if self._discarding:  # The batch may have been on its way already.
-            self.discard()
+        if self._dismissed:  # The batch may have been on its way already.
+            self.dismiss_reader()
         return bool(batch or self.ready)
 
     def mark_end(self) -> None:
         self._send.send_nowait(())
+
+    async def wait_for_reader(self) -> None:
+        """Until it has read everything and asks for more, or is dismissed."""
+        self.begin()
+        self.mark_end()
+        await self.reader_done.wait()
+
+    def stop_waiting(self, on_full: Callable[[], None]) -> None:
+        """Make room for a default buffer more, and then never wait for the reader."""
+        self.on_overflow = lambda _: on_full()
+        self.limits = evolve(
+            self.limits,
+            buffer=self.limits.buffer + DEFAULT_LIMITS.buffer,
+            buffer_bytes=self.limits.buffer_bytes + DEFAULT_LIMITS.buffer_bytes,
+            slow_consumer_timeout=0,
+        )
+        self._producers.unpark_all()
 
     def seal(self) -> None:
         """Take no more events, other than those that pass the limit."""
         self._sealed = True
         self._producers.unpark_all()
 
-    def discard(self) -> None:
-        """Seal, and drop what waits, other than news of undoing."""
+    def dismiss_reader(self) -> None:
+        """It gets nothing more but news of undoing, so history need not wait for it."""
         self.seal()
-        self._discarding = True
+        self._dismissed = True
+        self.reader_done.set()
         waiting = list(self.ready)
         with suppress(trio.WouldBlock, trio.EndOfChannel):
             while True:
@@ -176,3 +205,4 @@ class EventChannel:
     def close(self) -> None:
         self.seal()
         self._send.close()
+        self.began_or_closed.set()

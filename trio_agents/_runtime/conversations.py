@@ -99,7 +99,7 @@ class Seat:
         around = list(call.lineage())
         callers = [outer.caller for outer in around]
         return self._holder in around or any(
-            holder.channel and not holder.reader_done.is_set() and holder.caller in callers
+            holder.channel and not holder.channel.reader_done.is_set() and holder.caller in callers
             for holder in self._holder.lineage()
             if holder not in around
         )

@@ -1,8 +1,9 @@
 """The reader's side of a streamed call."""
 
 from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from contextvars import copy_context
-from typing import Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
@@ -11,9 +12,9 @@ from .._vocabulary.errors import CallStoppedError, UsageError
 from .._vocabulary.listening import logger
 from .._vocabulary.messages import Message
 from .._vocabulary.results import Result
-from .call import Call, notice_interrupt
+from .call import Call
 from .channel import EventChannel
-from .outcome import interrupt_in, leaves, one_error
+from .outcome import interrupt_in, leaves, notice_interrupt, one_error
 
 T = TypeVar("T")
 
@@ -21,13 +22,18 @@ T = TypeVar("T")
 class Reader(Generic[T]):
     """One streamed call, from `async with` to the block's end. Subclasses shape what is read."""
 
+    # These are set anew at each entry.
     _channel: EventChannel
+    _over: trio.Event
+    _cancelled: bool  # By `cancel`, so being undone is no error.
+    _ended: bool  # There is nothing more to read.
+    _told: bool  # The call's error has been raised.
 
     def __init__(self, make_call: Callable[[], Call[T]]) -> None:
         self._make_call = make_call
         self._context = copy_context()
         self._call: Call[T] | None = None
-        self._inside = self._cancelled = self._told = self._ended = False
+        self._block: AbstractAsyncContextManager[trio.Nursery] | None = None
 
     @property
     def committed(self) -> bool:
@@ -56,10 +62,10 @@ class Reader(Generic[T]):
     def cancel(self) -> None:
         """Stop the call and undo it. After the commit this does nothing."""
         call = self._entered()
-        if not call.committed and not call.deciding:
+        if call.phase == "working":
             self._cancelled = True
             call.abort()
-            call.dismiss_reader()
+            self._channel.dismiss_reader()
 
     @enable_ki_protection
     async def finish(self) -> Result[T | str]:
@@ -68,7 +74,7 @@ class Reader(Generic[T]):
         if not call.committed:
             await checkpoint_if_cancelled()
             call.stop_and_keep()
-            call.dismiss_reader()
+            self._channel.dismiss_reader()
             with trio.CancelScope(shield=True):
                 await self._over.wait()
             self._channel.ready.clear()
@@ -87,19 +93,19 @@ class Reader(Generic[T]):
 
     @enable_ki_protection
     async def __aenter__(self) -> Self:
-        if self._inside:
+        if self._block is not None:
             raise UsageError("this stream is open already; ask for another")
         self._call = call = self._make_call()
         assert call.channel is not None
         self._channel = call.channel
         self._over = trio.Event()
-        self._inside, self._cancelled, self._told, self._ended = True, False, False, False
-        self._manager = trio.open_nursery()
-        nursery = await self._manager.__aenter__()
+        self._cancelled = self._told = self._ended = False
+        self._block = trio.open_nursery()
+        nursery = await self._block.__aenter__()
         self._context.run(lambda: nursery.start_soon(self._live, nursery, name="trio_agents call"))
         try:
-            await call.began.wait()
-            if self._failed_early:
+            await self._channel.began_or_closed.wait()
+            if not self._channel.began:
                 await self._conclude()
         except BaseException as error:
             await self.__aexit__(type(error), error, None)
@@ -109,10 +115,7 @@ class Reader(Generic[T]):
     @enable_ki_protection
     async def _live(self, nursery: trio.Nursery) -> None:
         call = self._entered()
-        self._failed_early = False
         await call.live()
-        self._failed_early = not call.began.is_set()
-        call.began.set()
         self._over.set()
         if call.errors and interrupt_in(*call.errors):
             nursery.cancel_scope.cancel()  # The block may not be reading, and Ctrl-C cannot wait.
@@ -123,11 +126,11 @@ class Reader(Generic[T]):
         call, channel = self._entered(), self._channel
         try:
             while not channel.ready and not self._ended:
-                if call.deciding:
+                if call.phase != "working":
                     with trio.CancelScope(shield=True):
                         await channel.refill()
                 elif not await channel.refill():
-                    call.reader_done.set()
+                    channel.reader_done.set()
                     with trio.CancelScope(shield=True):
                         await channel.refill()
             return bool(channel.ready)
@@ -167,20 +170,26 @@ class Reader(Generic[T]):
         self, kind: object, raised: BaseException | None, traceback: object
     ) -> None:
         call = self._entered()
-        if not call.over and not call.deciding:
+        assert self._block is not None
+        if call.phase == "working" and not call.over:
             call.abort()
-            call.dismiss_reader()
+            self._channel.dismiss_reader()
         outside = [] if raised is None else [raised]
         try:
             # The block's own exception does not go through the nursery, which would wrap it.
-            await self._manager.__aexit__(None, None, None)
+            await self._block.__aexit__(None, None, None)
             if raised is None and not call.committed:
                 await checkpoint_if_cancelled()
         except BaseException as error:
             outside += leaves(error)
         self._channel.ready.clear()
-        self._inside, self._ended = False, True
+        self._block, self._ended = None, True
         error_out = self._untold(*outside) if outside or not call.committed else None
         self._told = True
         if error_out is not None and error_out is not raised:
             raise error_out
+
+
+def channel_of(stream: Reader[Any]) -> EventChannel:
+    """For an edge that takes what is ready in bulk. The stream must have been entered."""
+    return stream._channel

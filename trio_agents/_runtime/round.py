@@ -97,7 +97,7 @@ class Round:
                     if self._cleared is not None:
                         await self._cleared.wait()
                     if call.channel is not None:
-                        call.began.set()
+                        call.channel.begin()
                 if watched:
                     call.observer.notify("on_chunk", chunk)
                 deltas: Sequence[Any] = chunk.deltas
@@ -198,8 +198,7 @@ class Round:
         for position in sorted(self.runs.keys() - self.launched):
             self._launch(position)
         await self.wait_for_tools()
-        if self._call.journal is not None:
-            self._call.journal.park_if_held(self._call)
+        self._call.journal.park_if_held(self._call)
 
     async def resume(self, toolbox: Toolbox) -> None:
         """Finish a round that was restored from a journal."""

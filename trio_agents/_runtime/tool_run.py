@@ -18,7 +18,8 @@ from .._vocabulary.events import AfterToolExecution, BeforeToolExecution
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import Media, ToolCall, ToolResultMessage, ToolStatus
 from .._vocabulary.results import ToolExecution
-from .call import Call, Owner, current_owner
+from .call import Call
+from .owners import Owner, current_owner
 from .plan import ErrorHandler, Plan
 from .threads import Thread, limiter_for
 from .undo import Effect
@@ -63,7 +64,7 @@ class ToolRun(Owner):
     async def run(self, toolbox: Toolbox) -> None:
         """Ends with `message` set, unless its approval is put off. Raises what fails the call."""
         journal = self.call.journal
-        if journal is not None and journal.holds_back(self):
+        if journal.holds_back(self):
             return
         try:
             tool = toolbox.find(self.request.name)
@@ -80,14 +81,13 @@ class ToolRun(Owner):
                 if self.call.wants_events:
                     await self.call.emit(BeforeToolExecution(self.request))
                 await self._execute(tool, approved)
-        if journal is not None:
-            await journal.after_tool(self)
+        await journal.after_tool(self)
         if self.call.wants_events and self.message is not None:
             await self.call.emit(AfterToolExecution(self.execution()))
 
     async def _approve(self, tool: AnyTool, arguments: dict[str, Any]) -> dict[str, Any] | None:
         journal, approver = self.call.journal, self._plan.approver
-        decided = journal and journal.decision(self)
+        decided = journal.decision(self)
         if not decided and callable(tool.approval) and not await settled(tool.approval(arguments)):
             return arguments
         assert approver is not None
@@ -104,8 +104,6 @@ class ToolRun(Owner):
                 )
                 return None
             case Park() as park:
-                if journal is None:
-                    raise errors.UsageError("a call can park only on SQLiteStore or PostgresStore")
                 journal.hold(self, park)
                 return None
             case other:
@@ -119,8 +117,7 @@ class ToolRun(Owner):
             emit = call.emit if call.wants_events else None
             context = ToolContext(call.invocation, self.ran_as, self.idempotency_key, emit)
         await checkpoint_if_cancelled()
-        if call.journal is not None:
-            await call.journal.before_tool(self, tool)
+        await call.journal.before_tool(self, tool)
         previous = current_owner.set(self)
         call.running.add(self)
         try:
@@ -197,8 +194,7 @@ class ToolRun(Owner):
                 turn.kept = False
         self.call.effects += self.effects
         self.call.turns += self.turns
-        if self.call.journal is not None:
-            self.call.journal.tool_ended(self)
+        self.call.journal.tool_ended(self)
 
     async def _recover(self, error: BaseException) -> None:
         """Tell the model of the error once nothing of the tool is left standing, or raise it."""

@@ -10,7 +10,7 @@ from typing import Any, Generic, Self, TypeVar
 import trio
 
 from .._front.streams import EventStream, TextStream
-from .._runtime.reader import Reader
+from .._runtime.reader import Reader, channel_of
 from .._vocabulary.errors import UsageError
 from .._vocabulary.events import PartialResponse, ToolCompensated
 from .._vocabulary.messages import Message
@@ -42,7 +42,8 @@ class _Pump(Held[Reader[Any]]):
         self._scope = trio.CancelScope()
 
     async def _inside(self) -> None:
-        channel, limits = self._stream._channel, self._stream._entered().limits
+        channel = channel_of(self._stream)
+        limits = channel.limits
         most = min(_READ_AHEAD, limits.buffer)
         self.job.notify()
         with self._scope, suppress(trio.EndOfChannel, trio.ClosedResourceError):
@@ -67,7 +68,7 @@ class _Pump(Held[Reader[Any]]):
         self.halted = True
         self._scope.cancel()
         if self._entered:
-            self._stream._channel.text_received = self.text_read
+            channel_of(self._stream).text_received = self.text_read
 
     def _before_leaving(self) -> None:
         if not (self._entered and self._stream.committed):

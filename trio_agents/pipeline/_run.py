@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any, Generic, TypeAlias, TypedDict, TypeVar
 
 import trio
-from attrs import evolve
 from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection, enable_ki_protection
 
 from .._runtime.call import Call
@@ -46,7 +45,7 @@ class _ChunkChannel(EventChannel):
             if (room := self._room()) <= 0:
                 await self._wait_for_room()
                 continue
-            fit = (self._limits.buffer_bytes - self._other_bytes) // share or 1
+            fit = (self.limits.buffer_bytes - self._other_bytes) // share or 1
             part = chunks[sent : sent + min(room, fit, CAPACITY)]
             sent += len(part)
             self._sizes += [share] * len(part)
@@ -58,17 +57,6 @@ class _ChunkChannel(EventChannel):
         if self._producer_waits:
             self._wake_one()
         return self.ready.popleft()
-
-    def stop_waiting(self, on_full: Callable[[], None]) -> None:
-        """Make room for what is still in the pipes, and never wait for the reader again."""
-        self.on_overflow = lambda _: on_full()
-        self._limits = evolve(
-            self._limits,
-            buffer=self._limits.buffer + DEFAULT_LIMITS.buffer,
-            buffer_bytes=self._limits.buffer_bytes + DEFAULT_LIMITS.buffer_bytes,
-            slow_consumer_timeout=0,
-        )
-        self._producers.unpark_all()
 
 
 class PipelineCall(Call[Any]):
@@ -97,7 +85,7 @@ class PipelineCall(Call[Any]):
             output = await last.gather()
         else:
             while batch := await last.take():
-                self.began.set()
+                channel.begin()
                 await channel.send_batch([*batch], last.batch_weight)
         await self._steps_over.wait()
         if self.errors:
@@ -132,7 +120,7 @@ class PipelineCall(Call[Any]):
             return self.fail(error)
         self.errors.append(error)
         self._chunks.stop_waiting(self.stop)
-        self._scope.deadline = trio.current_time() + self.limits.grace
+        self.stop_after(self.limits.grace)
 
     def stop_and_keep(self) -> None:
         # Stopping would undo the agents that are still running. This has them finish instead.

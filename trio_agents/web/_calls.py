@@ -13,6 +13,7 @@ from starlette.types import Receive, Send
 
 from .._front.agent import Agent, CallOptions
 from .._front.streams import EventStream
+from .._runtime.reader import channel_of
 from .._tools.approval import Allow, ApprovalRequest, Deny
 from .._vocabulary.errors import SlowConsumerError, StoreError
 from .._vocabulary.listening import logger
@@ -186,7 +187,7 @@ class Calls:
                     message, output=self._options.output, **live.options()
                 )
                 async with stream:
-                    channel = stream._channel
+                    channel = channel_of(stream)
                     async for event in stream:
                         narrator.tell(event)
                         while channel.ready and narrator.size < _MAX_UNSENT:

@@ -18,9 +18,10 @@ from ..._vocabulary.results import Result
 from ...stores._database import Database, Entries, mender, pauses
 from ...stores._protocol import Journaling
 from ...stores._tables import CallRow, CallState, Change
-from ..call import Call, current_owner
+from ..call import Call
 from ..limits import Limits
 from ..outcome import leaves, one_error
+from ..owners import current_owner
 from ..plan import Plan, Question
 from ..turn import Turn
 from .entries import CallRecord, call_record, state_of, tool_entries
@@ -74,7 +75,7 @@ class Recoverer:
         await self._recover_if_due()
         mender.set(self._mend)
         stored = await begin(self, call, question)
-        if call.journal is not None and call.journal.root is call:
+        if isinstance(call.journal, Journal) and call.journal.root is call:
             call.journal.history = len(question.history)
         return stored
 

@@ -13,6 +13,7 @@ from ..._vocabulary.serialise import message_from_data
 from ...stores._database import Database, check_id, pauses
 from ...stores._driver import new_id
 from ...stores._tables import CallRow, Change
+from ..base_journal import NO_JOURNAL
 from ..call import Call
 from ..plan import Question
 from ..turn import Turn
@@ -35,7 +36,8 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
             raise errors.UsageError("a call cannot be resumed inside another call")
         # Its effects commit with the outermost call, so the whole tree has one record.
         row = row._replace(id=f"{root.invocation.id}/{row.claim:x}")
-        root.kept_journal = root.kept_journal or Journal(database, root, row)
+        if root.kept_journal is NO_JOURNAL:
+            root.kept_journal = Journal(database, root, row)
         call.journal = root.kept_journal
         return None
     if invocation.conversation is not None:
@@ -157,7 +159,7 @@ async def _settle_unfinished(agent: Recoverer, call: Call[Any], restored: Restor
     if call.unsettled:
         call.abort()
     elif call.channel is not None:
-        call.began.set()
+        call.channel.begin()
     await trio.lowlevel.checkpoint_if_cancelled()
 
 
@@ -194,6 +196,6 @@ async def _stored_result(
             raise errors.OutputError(why, text) from None
     cast(Turn, call.turn).finished = messages
     if call.channel is not None:
-        call.began.set()
+        call.channel.begin()
         await call.channel.send([text])
     return Result(output, usage, tuple(messages), reason, tuple(executions), tuple(sources))

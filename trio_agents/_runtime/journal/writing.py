@@ -19,6 +19,7 @@ from ..._vocabulary.results import Result
 from ..._vocabulary.serialise import message_to_data, messages_to_json
 from ...stores._database import Database, Entries
 from ...stores._tables import CallRow, CallState, Change
+from ..base_journal import NO_JOURNAL, BaseJournal
 from ..call import Call
 from ..conversations import Seat
 from ..round import CLEAN_ENDS, Round
@@ -38,7 +39,7 @@ class _Flush:
     error: Exception | None = None
 
 
-class Journal:
+class Journal(BaseJournal):
     """`row` is the record as it was last written, and `exists` once the database has it.
 
     `restored_turns` has those of an earlier life of the call, with their conversations.
@@ -50,7 +51,6 @@ class Journal:
         self.pages: dict[Call[Any], str] = {}
         self.effects: dict[Effect, str] = {}
         self.restored_turns: list[tuple[str, Turn]] = []
-        self.parking: errors.CallParkedError | None = None
         self.exists = self.resumable = self.leaves_effects = False
         self.history = 0
         self._news: Entries = {}
@@ -73,7 +73,8 @@ class Journal:
     def _page(self, call: Call[Any]) -> str:
         if (page := self.pages.get(call)) is None:
             outer = (inner.owner for inner in call.lineage() if inner.journal is self)
-            tool = next((it for it in outer if type(it) is ToolRun and it.call.journal), None)
+            tools = (it for it in outer if type(it) is ToolRun)
+            tool = next((it for it in tools if it.call.journal is not NO_JOURNAL), None)
             inside = None if tool is None else self._key(tool)
             # Any number that no call in this journal has yet will do.
             page = self.pages[call] = str(len(self.entries))
@@ -202,7 +203,6 @@ class Journal:
     # Approval.
 
     def decision(self, run: ToolRun) -> Decision | None:
-        """What someone has decided while the call was parked."""
         data = self.entries.get(f"{self.pages.get(run.call)}/{run.position}", {}).get("decision")
         return None if data is None else decision_from_data(data)
 
@@ -215,7 +215,6 @@ class Journal:
         self._parked.append(run)
 
     def holds_back(self, run: ToolRun) -> bool:
-        """Whether a tool must wait, because tools run in order and one before it has parked."""
         return (
             bool(self._parked) and run.call is self.root and run.call.limits.tool_concurrency == 1
         )
@@ -236,7 +235,6 @@ class Journal:
             yield from self._keys_of(inner)
 
     async def before_undo(self, effect: Effect) -> Exception | None:
-        """Why its compensator may not run here, if another process may be working on the call."""
         if self._ended or not any(self._keys_of(effect)):
             return None
         marked, self._undoing = self.row.state == "undoing", not self.root.open
@@ -366,7 +364,7 @@ class Journal:
                     seat.claim = None
         self._ended = True
 
-    async def commit(self, result: Result[Any], seats: list[Seat]) -> None:
+    async def commit(self, result: Result[Any], seats: list[Seat], seconds: float) -> None:
         """The turns and the commit are one transaction."""
         row = self._row("committed", self.database.keep_results_for)
         if self.resumable:
