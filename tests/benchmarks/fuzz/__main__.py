@@ -110,10 +110,10 @@ def fuzz(name, folder, seconds):
 
 def instrument(packages):
     """atheris's import hook takes only top-level names, and the runtime would slow each input."""
-    for function in gc.get_objects():
-        if inspect.isfunction(function) and (function.__module__ or "").startswith(packages):
-            if "trio_agents" in function.__code__.co_filename:
-                atheris.instrument_func(function)
+    for function in filter(inspect.isfunction, gc.get_objects()):
+        is_written = "trio_agents" in function.__code__.co_filename  # attrs makes the others.
+        if is_written and (function.__module__ or "").startswith(packages):
+            atheris.instrument_func(function)
 
 
 if __name__ == "__main__":
