@@ -12,7 +12,7 @@ import trio
 from tests.support.protocols import BEDROCK
 from tests.support.requests import request
 from tests.support.server import reply, serve
-from trio_agents import AuthenticationError, MissingExtraError
+from trio_agents import AuthenticationError, Image, MissingExtraError, UserMessage
 from trio_agents.providers import Bedrock
 
 pytest.importorskip("botocore")
@@ -43,12 +43,12 @@ def key_ids(server):
     return [it.headers["authorization"].split("=")[1].split("/")[0] for it in server.requests]
 
 
-@pytest.mark.parametrize("name", [BEDROCK.model_name, ARN])
-async def test_our_signature_equals_that_of_botocores_client(dummy_keys, monkeypatch, name):
+@pytest.mark.parametrize(("name", "size"), [(BEDROCK.model_name, 1), (ARN, 100_000)])
+async def test_our_signature_equals_that_of_botocores_client(dummy_keys, monkeypatch, name, size):
     pytest.importorskip("botocore", "1.45")  # For the clock that this test stops.
-    monkeypatch.setattr(
-        botocore.auth, "get_current_datetime", lambda: datetime.datetime(2026, 1, 2)
-    )
+    now = datetime.datetime(2026, 1, 2)
+    monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: now)
+    monkeypatch.setattr("trio_agents.providers._bedrock.sigv4.gmtime", now.timetuple)
 
     def through_botocore(body):
         session = botocore.session.Session()
@@ -61,12 +61,21 @@ async def test_our_signature_equals_that_of_botocores_client(dummy_keys, monkeyp
         serve(BEDROCK.answer("ok")) as server,
         Bedrock(name, base_url=server.url, region="eu-west-1") as model,
     ):
-        await model.chat(request())
+        await model.chat(request(UserMessage(Image(bytes(size), "image/png"))))
         await trio.to_thread.run_sync(through_botocore, server.requests[0].body)
     ours, theirs = server.requests
     assert ours.path == theirs.path
     for header in ("authorization", "x-amz-date", "x-amz-security-token"):
         assert ours.headers[header] == theirs.headers[header]
+
+
+async def test_no_credential_reaches_the_debug_log(dummy_keys, caplog):
+    caplog.set_level("DEBUG")
+    async with BEDROCK.served(BEDROCK.answer("ok"), api_key=None, region="eu-west-1") as (_, model):
+        await model.chat(request())
+    assert "botocore" in caplog.text
+    assert "a-session-token" not in caplog.text
+    assert "not-a-secret" not in caplog.text
 
 
 async def test_credentials_are_fetched_off_the_loop_and_refreshed_when_due(tmp_path, monkeypatch):

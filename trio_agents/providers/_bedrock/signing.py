@@ -38,26 +38,17 @@ class Signer:
         if self._is_due():
             # The thread changes nothing but this cache, so a cancelled call need not wait for it.
             await trio.to_thread.run_sync(self._refresh, abandon_on_cancel=True)
-        from botocore.awsrequest import AWSRequest
-
-        # Proxies may change any other header.
-        signed = {
-            name: value
-            for name, value in request.headers.items()
-            if name in ("host", "content-type") or name.startswith("x-amz")
-        }
-        twin = AWSRequest("POST", str(request.url), signed, request.content)
-        self._auth.add_auth(twin)
-        request.headers.update(twin.headers.items())
+        self._auth.sign(request)
 
     def _is_due(self) -> bool:
         credentials = self._credentials
         return credentials is None or getattr(credentials, "refresh_needed", bool)()
 
     def _refresh(self) -> None:
-        from botocore.auth import SigV4Auth
         from botocore.exceptions import BotoCoreError, ClientError
         from botocore.session import Session
+
+        from .sigv4 import SigV4
 
         with self._lock:
             try:
@@ -70,5 +61,5 @@ class Signer:
                 keys = credentials.get_frozen_credentials()
             except (BotoCoreError, ClientError, RuntimeError) as error:
                 raise AuthenticationError(f"cannot get AWS credentials: {error}") from error
-            self._auth = SigV4Auth(keys, "bedrock", self._region)
+            self._auth = SigV4(keys, "bedrock", self._region)
             self._credentials = credentials
