@@ -2,6 +2,8 @@
 
 import base64
 import json
+import random
+import re
 
 import pytest
 
@@ -225,12 +227,18 @@ async def test_a_file_beside_half_a_surrogate_pair(protocol):
     assert clean == mended
 
 
-async def test_a_large_file_arrives_whole():
-    data = bytes(range(256)) * 500
-    body = await body_sent(CHAT, request(UserMessage(["a\0b", Image(data, "image/png")])))
-    text, image = body["messages"][0]["content"]
-    assert text["text"] == "a\0b"
-    assert image["image_url"]["url"] == f"data:image/png;base64,{base64.b64encode(data).decode()}"
+@each_protocol
+@pytest.mark.parametrize("text", ["a\0b", "\ud83d"], ids=["nul", "surrogate"])
+async def test_large_files_arrive_whole(protocol, text):
+    one, other = random.Random(0).randbytes(100_000), random.Random(1).randbytes(20_001)
+    files = [Image(one, "image/png"), Document(other, "application/pdf"), Image(one, "image/png")]
+    asked = request(UserMessage([text, *files]))
+    async with protocol.served(protocol.answer("ok")) as (server, model):
+        await model.chat(asked)
+    body = await body_sent(protocol, asked)
+    assert body == server.requests[0].json
+    sent = re.findall(r"[',]([\w+/=]{999,})'", str(body))
+    assert [base64.b64decode(it, validate=True) for it in sent] == [one, other, one]
 
 
 @each_protocol

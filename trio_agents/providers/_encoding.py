@@ -3,8 +3,7 @@
 import json
 from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping
-from io import BytesIO
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import msgspec
 
@@ -18,7 +17,7 @@ Json: TypeAlias = dict[str, Any]
 
 NOT_FORCED = (None, "auto", "none")
 _GAP = b"\0"  # JSON never holds it.
-_SLICE = 3 * 16384  # Base64 pads any length but a multiple of three.
+_LARGE_FILE = 16 * 1024  # A smaller one costs less to encode again than to send by itself.
 _TEXT_TYPES = ("application/json", "application/xml", "application/yaml")
 
 
@@ -32,49 +31,59 @@ def media_type_of(media: Media) -> str:
     return "image/jpeg" if bare == "image/jpg" else bare
 
 
-def url_of(media: Media) -> "str | DataURL":
-    return media.url or DataURL(media)
+def url_of(media: Media) -> "str | Base64":
+    return media.url or Base64(media, f"data:{media_type_of(media)};base64,")
 
 
-class DataURL:
-    """A file that becomes a URL only as the body is written, so that it is copied once."""
+class Base64:
+    """A file that becomes a string only as the body is written."""
 
-    def __init__(self, media: Media) -> None:
-        self._prefix = f"data:{media_type_of(media)};base64,"
-        self._data = memoryview(media.data or b"")
+    __slots__ = ("data", "prefix")
 
-    def write(self, body: BytesIO) -> None:
-        body.write(dumps(self._prefix)[:-1])
-        for at in range(0, len(self._data), _SLICE):
-            body.write(msgspec.json.encode(self._data[at : at + _SLICE])[1:-1])
-        body.write(b'"')
+    def __init__(self, media: Media, prefix: str = "") -> None:
+        self.data = media.data or b""
+        self.prefix = prefix
 
     def __str__(self) -> str:
-        return self._prefix + b64encode(self._data).decode()
+        return self.prefix + b64encode(self.data).decode()
 
 
 def encode_body(fields: Json) -> bytes:
-    """`dumps`, but quicker for a `DataURL`. Both write `bytes` as base64."""
-    files: list[DataURL] = []
+    return b"".join(body_pieces(fields))
+
+
+def body_pieces(fields: Json, memo: dict[int, tuple[bytes, bytes]] | None = None) -> list[bytes]:
+    """JSON, in pieces so that no large file is copied. `memo` keeps those for the next request."""
+    files: list[bytes] = []
 
     def leave_gap(value: object) -> msgspec.Raw:
-        if type(value) is not DataURL:
+        if type(value) is not Base64 or len(value.data) < _LARGE_FILE:
             return msgspec.Raw(dumps(value))
-        files.append(value)
-        return msgspec.Raw(_GAP)
+        files.append(value.data)
+        return msgspec.Raw(dumps(value.prefix)[:-1] + _GAP + b'"')
 
     try:
         text = msgspec.json.encode(fields, enc_hook=leave_gap)
     except UnicodeEncodeError:
-        return dumps(fields)
+        return [dumps(fields)]
     if not files:
-        return text
-    body, (*befores, end) = BytesIO(), text.split(_GAP)
-    for before, file in zip(befores, files, strict=True):
-        body.write(before)
-        file.write(body)
-    body.write(end)
-    return body.getvalue()
+        return [text]
+    # An entry holds its file, so that no other can come to have the same id.
+    memo = {} if memo is None else memo
+    for gone in memo.keys() - map(id, files):
+        del memo[gone]
+    first, *afters = text.split(_GAP)
+    pieces = [first]
+    for file, after in zip(files, afters, strict=True):
+        if id(file) not in memo:
+            memo[id(file)] = file, _as_base64(file)
+        pieces += memo[id(file)][1], after
+    return pieces
+
+
+def _as_base64(file: bytes) -> bytes:
+    # `b64encode` reserves too much for malloc to reuse, and then takes twice as long.
+    return cast(bytes, memoryview(msgspec.json.encode(file))[1:-1])
 
 
 def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Json:

@@ -1,6 +1,5 @@
 """OpenAI's moderation endpoint."""
 
-from base64 import b64encode
 from typing import Any, Unpack
 
 from .._http.service import HTTPService, ServiceOptions
@@ -9,6 +8,7 @@ from .._vocabulary.json import dumps, loads
 from .._vocabulary.listening import notify
 from .._vocabulary.messages import Image, UserMessage
 from ..guardrails import Reject
+from ._encoding import url_of
 from ._openai_chat import OPENAI
 
 
@@ -59,9 +59,7 @@ class OpenAIModeration(HTTPService):
             if isinstance(part, str):
                 texts.append(part)
             elif isinstance(part, Image):
-                data = b64encode(part.data or b"").decode()
-                url = part.url or f"data:{part.media_type};base64,{data}"
-                images.append([{"type": "image_url", "image_url": {"url": url}}])
+                images.append([{"type": "image_url", "image_url": {"url": url_of(part)}}])
             elif part.data is not None and part.media_type.lower().startswith("text/"):
                 texts.append(part.data.decode("utf-8-sig", "replace"))
             elif not self._pass_documents:

@@ -19,7 +19,7 @@ from ..._vocabulary.messages import (
 )
 from ..._vocabulary.requests import ChatRequest
 from .._claude import Claude, native_schema
-from .._encoding import Json, media_type_of, system_and_turns, text_of, without_none
+from .._encoding import Base64, Json, media_type_of, system_and_turns, text_of, without_none
 from .._history import Rules, not_blank, open_turn, portable
 
 _RULES = Rules(re.compile(r"[a-zA-Z0-9_-]{1,64}"), reply_to_results=False)
@@ -106,9 +106,9 @@ def _inputs(parts: Iterable[InputPart], cited: bool) -> list[Json]:
 def _file(file: Any, cited: bool) -> Json:
     kind, is_image = media_type_of(file), isinstance(file, Image)
     if file.url:
-        source = {"type": "url", "url": file.url}
+        source: Json = {"type": "url", "url": file.url}
     elif kind in (_IMAGE_TYPES if is_image else ("application/pdf",)):
-        source = {"type": "base64", "media_type": kind, "data": file.data}
+        source = {"type": "base64", "media_type": kind, "data": Base64(file)}
     elif not is_image and (text := text_of(file)) is not None:
         source = {"type": "text", "media_type": "text/plain", "data": text}
     else:

@@ -23,6 +23,7 @@ from ..._vocabulary.messages import (
 from ..._vocabulary.requests import ChatRequest, ModelSettings, ToolSpec
 from .._claude import Claude, native_schema
 from .._encoding import (
+    Base64,
     Json,
     media_type_of,
     refuse_serial_calls,
@@ -232,5 +233,5 @@ def _file(file: Media, formats: dict[str, str]) -> Json:
         raise UnsupportedFeatureError(
             f"Bedrock takes {', '.join(formats.values())}, but not {kind or 'this type of file'}"
         )
-    source = {"s3Location": {"uri": file.url}} if file.url else {"bytes": file.data}
+    source = {"s3Location": {"uri": file.url}} if file.url else {"bytes": Base64(file)}
     return {"format": format, "source": source}

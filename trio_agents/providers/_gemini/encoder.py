@@ -18,6 +18,7 @@ from ..._vocabulary.messages import (
 )
 from ..._vocabulary.requests import ChatRequest
 from .._encoding import (
+    Base64,
     Json,
     media_type_of,
     quoted,
@@ -166,4 +167,4 @@ def _input(part: InputPart) -> Json:
         return {"fileData": without_none({"fileUri": part.url, "mimeType": kind})}
     if (text := text_of(part)) is not None:
         return {"text": quoted(part, text)}
-    return {"inlineData": {"mimeType": media_type_of(part), "data": part.data}}
+    return {"inlineData": {"mimeType": media_type_of(part), "data": Base64(part)}}
