@@ -13,12 +13,12 @@ from .._vocabulary.listening import Hooks, Observer, current_observer, logger
 from .._vocabulary.messages import Message
 from .._vocabulary.results import Invocation, Result, UnsettledEffect
 from ..stores._protocol import Store
-from .base_journal import NO_JOURNAL, BaseJournal
 from .channel import EventChannel
 from .conversations import PendingTurn, Seat
 from .limits import Limits
 from .outcome import interrupt_in, leaves, notice_interrupt, one_error, without_cancellation
 from .owners import Owner, current_owner
+from .recording import NO_JOURNAL, BaseJournal
 from .threads import limiter_for
 from .undo import Effect, newest_first
 

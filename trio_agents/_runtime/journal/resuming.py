@@ -13,9 +13,9 @@ from ..._vocabulary.serialise import message_from_data
 from ...stores._database import Database, check_id, pauses
 from ...stores._driver import new_id
 from ...stores._tables import CallRow, Change
-from ..base_journal import NO_JOURNAL
 from ..call import Call
 from ..plan import Question
+from ..recording import NO_JOURNAL
 from ..turn import Turn
 from .entries import CallRecord, fingerprint, part_from_data, state_of
 from .recovery import Recoverer, read_record

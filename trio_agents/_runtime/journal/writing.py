@@ -19,9 +19,9 @@ from ..._vocabulary.results import Result
 from ..._vocabulary.serialise import message_to_data, messages_to_json
 from ...stores._database import Database, Entries
 from ...stores._tables import CallRow, CallState, Change
-from ..base_journal import NO_JOURNAL, BaseJournal
 from ..call import Call
 from ..conversations import Seat
+from ..recording import NO_JOURNAL, BaseJournal
 from ..round import CLEAN_ENDS, Round
 from ..tool_run import ToolRun
 from ..turn import Turn
