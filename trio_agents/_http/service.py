@@ -177,6 +177,14 @@ class HTTPService:
             await reply.aclose()
         raise self._explain(response, explanation)
 
+    async def _pause_or_raise(
+        self, error: ModelError, retries_made: int | None, headers: Mapping[str, str] | None
+    ) -> None:
+        """Wait for the next attempt, if there is to be one. With no count it is too late."""
+        self._redact(error, headers)
+        if retries_made is None or not await wait_to_retry(error, retries_made, self._retries):
+            raise error
+
     async def _post(
         self,
         path: str,
@@ -197,7 +205,5 @@ class HTTPService:
                 except SHAPE_ERRORS as error:
                     raise not_the_protocol(data, error) from None
             except ModelError as error:
-                self._redact(error, headers)
-                if not await wait_to_retry(error, retries_made, self._retries):
-                    raise
+                await self._pause_or_raise(error, retries_made, headers)
         raise AssertionError("unreachable")

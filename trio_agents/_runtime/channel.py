@@ -92,22 +92,27 @@ class EventChannel:
 
     async def send(self, items: Sequence[Any]) -> None:
         """Send in order, waiting for room. It is a checkpoint only if it waits."""
-        batch: list[Any] = []
-        room = 0
-        for item in items:
-            if len(batch) >= room or self._room() <= 0:
-                self._put(batch)
-                batch = []
-                if self._room() <= 0:
-                    await self._wait_for_room()
-                room = min(self._room(), _MAX_BATCH)
+        sent = 0
+        while sent < len(items):
+            if self._room() <= 0:
+                await self._wait_for_room()
             if self._sealed:
                 return
-            batch.append(item)
-            self._account(item)
-        self._put(batch)
+            sent += self._send_some(items[sent : sent + min(self._room(), _MAX_BATCH)])
         if self._producer_waits and self._room() > 0:
             self._wake_one()
+
+    def _send_some(self, batch: Sequence[Any]) -> int:
+        """Send it up to the item that uses up `buffer_bytes`, and say how many that is."""
+        if {*map(type, batch)} == {str} and self.offer_text(batch, sum(map(len, batch))):
+            return len(batch)
+        for count, item in enumerate(batch, 1):
+            self._account(item)
+            if self._room() <= 0:
+                batch = batch[:count]
+                break
+        self._put(batch)
+        return len(batch)
 
     def send_past_limit(self, item: object) -> None:
         """For what must reach the reader, and must never wait for it."""
@@ -122,9 +127,8 @@ class EventChannel:
             self._other_bytes += size
 
     def _put(self, batch: Sequence[Any]) -> None:
-        if batch:
-            self._queued += len(batch)
-            self._send.send_nowait(batch)
+        self._queued += len(batch)
+        self._send.send_nowait(batch)
 
     async def _wait_for_room(self) -> None:
         seconds = self.limits.slow_consumer_timeout

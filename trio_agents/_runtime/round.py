@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import trio
@@ -12,7 +13,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 from .._models.protocol import ask
 from .._tools.toolbox import Toolbox
 from .._vocabulary.assembly import ResponseBuilder
-from .._vocabulary.deltas import Delta, ToolCallDelta
+from .._vocabulary.deltas import ToolCallDelta
 from .._vocabulary.errors import IncompleteResponseError, LimitError, ModelError
 from .._vocabulary.events import CompleteToolCall, PartialThinking, PartialToolCall, RawEvent
 from .._vocabulary.messages import AssistantMessage, Text, ToolCall
@@ -114,35 +115,44 @@ class Round:
             raise IncompleteResponseError("the model's stream ended with no Finish")
         return builder.response()
 
-    async def _take_mixed(self, builder: ResponseBuilder, deltas: Sequence[Delta]) -> None:
+    async def _take_mixed(self, builder: ResponseBuilder, deltas: Sequence[Any]) -> None:
         call = self._call
         events: list[object] = []
         whole: list[int] = []
-        # Thinking and raw events can quote what an output guardrail would refuse.
-        shows_asides = call.wants_events and not self.holds_text
-        for delta in deltas:
-            builder.add(delta)
-            if type(delta) is str:
-                if not self.holds_text:
-                    events.append(delta)
-            elif type(delta) is ToolCallDelta:
-                draft = builder.drafts[delta.index]
-                position = self._positions.setdefault(delta.index, len(self._positions))
-                if call.wants_events:
-                    events.append(PartialToolCall(position, draft.id, draft.name, delta.arguments))
-                if position not in self.runs and draft.name and draft.is_whole():
-                    run = self._admit(position, draft.call())
-                    whole.append(position)
-                    if call.wants_events:
-                        events.append(CompleteToolCall(run.request))
-            elif type(delta) in (PartialThinking, RawEvent) and shows_asides:
-                events.append(delta)
+        shown = (str, PartialThinking, RawEvent) if call.wants_events else (str,)
+        for kind, alike in groupby(deltas, type):
+            if kind is ToolCallDelta:
+                for delta in alike:
+                    builder.add(delta)
+                    if (position := self._grow_call(builder, delta, events)) is not None:
+                        whole.append(position)
+                continue
+            same = list(alike)
+            builder.extend(["".join(same)] if kind is str else same)
+            # Thinking and raw events too can quote what an output guardrail would refuse.
+            if not self.holds_text and kind in shown:
+                events += same
         if events and call.channel is not None:
             await call.channel.send(events)
         if builder.finish is None:
             for position in whole:
                 if self._may_start_early(position):
                     self._launch(position)
+
+    def _grow_call(
+        self, builder: ResponseBuilder, delta: ToolCallDelta, events: list[object]
+    ) -> int | None:
+        """The tool call's position, if this delta has made it whole."""
+        draft, wants_events = builder.drafts[delta.index], self._call.wants_events
+        position = self._positions.setdefault(delta.index, len(self._positions))
+        if wants_events:
+            events.append(PartialToolCall(position, draft.id, draft.name, delta.arguments))
+        if position in self.runs or not (draft.name and draft.is_whole()):
+            return None
+        run = self._admit(position, draft.call())
+        if wants_events:
+            events.append(CompleteToolCall(run.request))
+        return position
 
     def _admit(self, position: int, request: ToolCall) -> ToolRun:
         for call in self._call.lineage():

@@ -9,7 +9,6 @@ from attrs import evolve
 
 from .._http.failures import not_the_protocol
 from .._http.reply import MAX_BODY_BYTES, Reply
-from .._http.retry import wait_to_retry
 from .._http.service import SHAPE_ERRORS, HTTPService, ServiceOptions
 from .._models.output_modes import AnswerToolAsText, OutputMode, without_output_schema
 from .._models.protocol import ChunkStream, stream_one_chunk
@@ -228,10 +227,8 @@ class _Stream:
 
     async def _retry_or_raise(self, error: ModelError) -> None:
         await self._close_reply()
-        model = self._ask.model
-        model._redact(error, self._ask.headers)
-        if self._gave_content or not await wait_to_retry(error, self._retries_made, model._retries):
-            raise error
+        made = None if self._gave_content else self._retries_made
+        await self._ask.model._pause_or_raise(error, made, self._ask.headers)
         self._retries_made += 1
         self._error = None
 

@@ -1,10 +1,11 @@
 """Answers in the Chat Completions format, with the quirks of compatible servers."""
 
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from ..._http.failures import error_from_body
+from ..._http.service import SHAPE_ERRORS
 from ..._http.sse import NamedEvent
 from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd, ToolCallDelta
 from ..._vocabulary.errors import IncompleteResponseError
@@ -68,6 +69,19 @@ class _Completion(msgspec.Struct, gc=False):
     error: Any = None
 
 
+def _with_only(shape: type[msgspec.Struct], **kept: Any) -> Any:
+    """A shape that fits only if each other field is null or absent."""
+    fields = [(name, kept.get(name), None) for name in shape.__struct_fields__]
+    return msgspec.defstruct(shape.__name__, fields, gc=False)
+
+
+# Nearly every event is one piece of text and nothing else, which msgspec can check in C.
+_Piece = _with_only(_Message, content=str, role=str | None)
+_PieceChoice = _with_only(_Choice, index=Literal[0], delta=_Piece)
+_decode_piece = msgspec.json.Decoder(
+    _with_only(_Completion, choices=tuple[_PieceChoice])  # type: ignore[valid-type]
+).decode
+
 _decode = msgspec.json.Decoder(_Completion).decode
 
 
@@ -84,12 +98,20 @@ class ChatDecoder(EventStreamDecoder):
         self._details: list[dict[str, Any]] = []
         self._extra_content: Any = None
         self._refusal: list[str] = []
+        self._only_text: bool | None = None  # True from the first text, until anything else comes.
         self._citations: dict[str, Citation] = {}
 
     def decode_events(self, events: list[bytes]) -> None:
         for data in events:
             if type(data) is NamedEvent and self._named_event(data):
                 continue
+            if self._only_text:
+                try:
+                    if text := _decode_piece(data).choices[0].delta.content:
+                        self.out.append(text)
+                        continue
+                except SHAPE_ERRORS:
+                    self._only_text = False
             try:
                 completion = _decode(data)
             except (msgspec.DecodeError, UnicodeError):
@@ -172,6 +194,8 @@ class ChatDecoder(EventStreamDecoder):
                 if self._thinking_field:
                     self._end_thinking()
                 self.out.append(content)
+                if self._only_text is None:
+                    self._only_text = True
         elif isinstance(content, list):
             self._content_blocks(content)
         if message.tool_calls:
