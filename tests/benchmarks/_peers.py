@@ -4,7 +4,7 @@ Each function takes the server's URL and a `Job`, and gives an async function th
 """
 
 import base64
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -37,9 +37,12 @@ class Job:
     def picture_url(self):
         return "data:image/png;base64," + base64.b64encode(self.picture).decode()
 
+    def model(self, library, url):
+        """The library's model, where the job is not on Chat Completions."""
+
     def functions(self, library, url):
         """Its tools. In a nested job, the first runs the same job one level down."""
-        inner = self.depth and library(url, Job(depth=self.depth - 1))
+        inner = self.depth and library(url, replace(self, depth=self.depth - 1))
         result = "r" * self.result
 
         def named(number):
@@ -59,7 +62,7 @@ def our_agent(url, job):
     from trio_agents import Agent, AssistantMessage, Image, Limits, UserMessage
     from trio_agents.providers import OpenAIChat
 
-    model = OpenAIChat(job.script, base_url=url, api_key="unused")
+    model = job.model("trio_agents", url) or OpenAIChat(job.script, base_url=url, api_key="unused")
     agent = Agent(model, tools=job.functions(trio_agents, url), limits=Limits(rounds=999, depth=99))
     kinds = {"user": UserMessage, "assistant": AssistantMessage}
     history = [kinds[message["role"]](message["content"]) for message in job.history]
@@ -88,10 +91,11 @@ def agno(url, job):
     from agno.models.message import Message
     from agno.models.openai import OpenAIChat
 
-    model = OpenAIChat(id=job.script, base_url=url, api_key="unused")
+    model = job.model("agno", url) or OpenAIChat(id=job.script, base_url=url, api_key="unused")
     agent = Agent(model=model, tools=job.functions(agno, url), telemetry=False)
     prompt = [Message(**m) for m in [*job.history, {"role": "user", "content": "go"}]]
-    options = {"images": [Image(content=job.picture, mime_type="image/png")]} if job.image else {}
+    image = Image(content=job.picture, mime_type="image/png", format="png")
+    options = {"images": [image]} if job.image else {}
     prompt = prompt if job.messages else "go"
 
     async def run():
@@ -107,7 +111,9 @@ def openai_agents(url, job):
     from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool
     from openai import AsyncOpenAI
 
-    model = OpenAIChatCompletionsModel(job.script, AsyncOpenAI(base_url=url, api_key="unused"))
+    model = job.model("openai_agents", url) or OpenAIChatCompletionsModel(
+        job.script, AsyncOpenAI(base_url=url, api_key="unused")
+    )
     agent = Agent("a", model=model, tools=[*map(function_tool, job.functions(openai_agents, url))])
     history = job.history
 
@@ -129,7 +135,9 @@ def langchain(url, job):
     from langchain_core.messages import convert_to_messages
     from langchain_openai import ChatOpenAI
 
-    model = ChatOpenAI(model=job.script, base_url=url, api_key="unused")
+    model = job.model("langchain", url) or ChatOpenAI(
+        model=job.script, base_url=url, api_key="unused"
+    )
     agent = create_agent(model, job.functions(langchain, url))
     history = convert_to_messages(job.history)
 
@@ -139,9 +147,9 @@ def langchain(url, job):
         )
         question, config = {"messages": [*history, ("user", content)]}, {"recursion_limit": 999}
         if not job.streamed:
-            return (await agent.ainvoke(question, config))["messages"][-1].content
+            return (await agent.ainvoke(question, config))["messages"][-1].text
         messages = agent.astream(question, config, stream_mode="messages")
-        return "".join([message.content async for message, _ in messages if message.type != "tool"])
+        return "".join([message.text async for message, _ in messages if message.type != "tool"])
 
     return run
 
@@ -152,7 +160,9 @@ def pydantic_ai(url, job):
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    model = OpenAIChatModel(job.script, provider=OpenAIProvider(base_url=url, api_key="unused"))
+    model = job.model("pydantic_ai", url) or OpenAIChatModel(
+        job.script, provider=OpenAIProvider(base_url=url, api_key="unused")
+    )
     agent = Agent(model, tools=job.functions(pydantic_ai, url))
     history = [
         m.ModelRequest([m.UserPromptPart(message["content"])])

@@ -114,5 +114,5 @@ def implement(agent: "Agent", interface: Any, adapters: Mapping[Any, Adapter]) -
     if not methods:
         raise DefinitionError(f"{interface.__name__} declares no method to implement")
     return types.new_class(
-        interface.__name__, (interface,), {}, lambda body: body.update(methods)
+        interface.__name__, (interface,), {}, lambda body: body.update(methods, _agent=agent)
     )()

@@ -107,8 +107,8 @@ class Exchange(httpx.AsyncByteStream):
         seconds = patience(request, "write")
         try:
             if isinstance(request.stream, httpx.ByteStream):
-                body = b"".join(request.stream)
-                for data in [head + body] if len(body) < _COPY_BELOW else [head, body]:
+                pieces = [head, *request.stream]
+                for data in [b"".join(pieces)] if sum(map(len, pieces)) < _COPY_BELOW else pieces:
                     await send(data, seconds)
             else:
                 assert isinstance(request.stream, httpx.AsyncByteStream)

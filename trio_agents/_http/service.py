@@ -3,7 +3,7 @@
 import itertools
 import re
 from base64 import b64encode
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Self, TypedDict, TypeVar
 
 import httpx
@@ -42,7 +42,16 @@ class ServiceOptions(TypedDict, total=False):
 
 
 class Body(httpx.ByteStream):
-    """httpx's own is a generator, which its transport leaves suspended if a write is cancelled."""
+    """A request's body, in pieces that are sent without being joined.
+
+    httpx's own is a generator, which its transport leaves suspended if a write is cancelled.
+    """
+
+    def __init__(self, *pieces: bytes) -> None:
+        self._pieces = pieces
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self._pieces)
 
     def __aiter__(self) -> Self:
         self._rest = iter(self)
@@ -140,17 +149,18 @@ class HTTPService:
             self._urls[path] = url
         return url
 
-    async def _open(self, path: str, body: bytes, headers: Mapping[str, str] | None) -> Reply:
+    async def _open(self, path: str, body: Body, headers: Mapping[str, str] | None) -> Reply:
         """Make one attempt, and return its reply if the status is 2xx."""
         request = httpx.Request(
             "POST",
             self._url(path),
             headers=self._headers,
-            stream=Body(body),
+            stream=body if self._owns_client else Body(b"".join(body)),
             extensions=self._extensions,
         )
-        request.read()
-        request.headers["content-length"] = str(len(body))
+        if not self._owns_client:
+            request.read()  # For its hooks and its auth.
+        request.headers["content-length"] = str(sum(map(len, body)))
         if headers:
             try:
                 request.headers.update(headers)
@@ -188,11 +198,12 @@ class HTTPService:
     async def _post(
         self,
         path: str,
-        body: bytes,
+        body: bytes | Body,
         decode: Callable[[bytes], T],
         headers: Mapping[str, str] | None = None,
     ) -> T:
         """Post with retries, and decode the whole reply. Every failure is a `ModelError`."""
+        body = Body(body) if isinstance(body, bytes) else body
         for retries_made in itertools.count():
             try:
                 reply = await self._open(path, body, headers)

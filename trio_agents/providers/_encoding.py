@@ -48,10 +48,6 @@ class Base64:
         return self.prefix + b64encode(self.data).decode()
 
 
-def encode_body(fields: Json) -> bytes:
-    return b"".join(body_pieces(fields))
-
-
 def body_pieces(fields: Json, memo: dict[int, tuple[bytes, bytes]] | None = None) -> list[bytes]:
     """JSON, in pieces so that no large file is copied. `memo` keeps those for the next request."""
     files: list[bytes] = []

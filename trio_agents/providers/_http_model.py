@@ -9,7 +9,7 @@ from attrs import evolve
 
 from .._http.failures import not_the_protocol
 from .._http.reply import MAX_BODY_BYTES, Reply
-from .._http.service import SHAPE_ERRORS, HTTPService, ServiceOptions
+from .._http.service import SHAPE_ERRORS, Body, HTTPService, ServiceOptions
 from .._models.output_modes import AnswerToolAsText, OutputMode, without_output_schema
 from .._models.protocol import ChunkStream, stream_one_chunk
 from .._vocabulary.chunks import ChatChunk
@@ -17,7 +17,7 @@ from .._vocabulary.deltas import Delta, Origin
 from .._vocabulary.errors import ModelConnectionError, ModelError, ModelTimeoutError
 from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings
 from ._decoder import Decoder
-from ._encoding import encode_body, merged
+from ._encoding import body_pieces, merged
 
 MAX_STREAM_BYTES = 256 * 1024 * 1024
 _START_BYTES = 256
@@ -91,7 +91,8 @@ class _Ask:
         self.model = model
         self.by_tool = request.output is not None and model.output_mode == "tool"
         self.path, body = model._encode(without_output_schema(request, model.output_mode), stream)
-        self.body = encode_body(merged(body, settings.extra_body) if settings.extra_body else body)
+        body = merged(body, settings.extra_body) if settings.extra_body else body
+        self.body = Body(*body_pieces(body, request.memo))
         self.headers = settings.extra_headers
         self.origin = Origin(model.provider, model.name, settings.max_tokens)
 

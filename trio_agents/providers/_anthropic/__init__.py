@@ -6,6 +6,7 @@ from typing import Any, Unpack
 
 from ..._http.keys import Vendor
 from ..._http.reply import Reply
+from ..._http.service import Body
 from ..._vocabulary.errors import ModelError
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.requests import ChatRequest
@@ -55,14 +56,14 @@ class Anthropic(HTTPModel):
     def _decoder(self) -> MessagesDecoder:
         return MessagesDecoder()
 
-    async def _open(self, path: str, body: bytes, headers: Mapping[str, str] | None) -> Reply:
+    async def _open(self, path: str, body: Body, headers: Mapping[str, str] | None) -> Reply:
         try:
             return await super()._open(path, body, headers)
         except ModelError as error:
             if not has_stale_thinking(error):
                 raise
-        drop_stale_thinking(fields := loads(body))
+        drop_stale_thinking(fields := loads(b"".join(body)))
         again = {name.lower(): value for name, value in (headers or {}).items()}
         betas = again.get("anthropic-beta") or self._headers.get("anthropic-beta")
         again["anthropic-beta"] = f"{betas},{BINDING_BETA}" if betas else BINDING_BETA
-        return await super()._open(path, dumps(fields), again)
+        return await super()._open(path, Body(dumps(fields)), again)

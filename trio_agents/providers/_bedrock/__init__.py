@@ -10,6 +10,7 @@ import httpx
 
 from ..._http.keys import Vendor
 from ..._http.reply import Reply
+from ..._http.service import Body
 from ..._vocabulary.errors import DefinitionError, ModelError
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.requests import ChatRequest
@@ -84,16 +85,16 @@ class Bedrock(HTTPModel):
             error.retryable = True
         return error
 
-    async def _open(self, path: str, body: bytes, headers: Mapping[str, str] | None) -> Reply:
+    async def _open(self, path: str, body: Body, headers: Mapping[str, str] | None) -> Reply:
         try:
             return await super()._open(path, body, headers)
         except ModelError as error:
             if not has_stale_thinking(error):
                 raise
-        again = loads(body)
+        again = loads(b"".join(body))
         drop_stale_thinking(fields := again.setdefault(MODEL_FIELDS, {}))
         fields.setdefault("anthropic_beta", []).append(BINDING_BETA)
-        return await super()._open(path, dumps(again), headers)
+        return await super()._open(path, Body(dumps(again)), headers)
 
 
 def _known_region(address: str, name: str) -> str | None:

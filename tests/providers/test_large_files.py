@@ -1,0 +1,53 @@
+"""A large file is encoded once for a call, and that copy goes with the call."""
+
+import base64
+from contextlib import suppress
+
+import httpx
+import pytest
+from attrs import evolve
+
+from tests.support.protocols import PROTOCOLS
+from tests.support.requests import body_sent, request
+from trio_agents import Agent, Image, ModelError, UserMessage
+from trio_agents.providers import _encoding
+
+each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
+
+
+async def look() -> str:
+    """Look closer."""
+    return "a river"
+
+
+@each_protocol
+@pytest.mark.parametrize("last_status", [200, 400])
+async def test_a_call_encodes_a_file_once_and_keeps_no_copy(protocol, last_status, monkeypatch):
+    image, encoded, kept = Image(bytes(30_000), "image/png"), [], []
+    as_base64 = _encoding._as_base64
+    monkeypatch.setattr(_encoding, "_as_base64", lambda it: encoded.append(it) or as_base64(it))
+
+    def answer(sent):
+        assert base64.b64encode(image.data) in sent.content
+        if b"a river" in sent.content:
+            return httpx.Response(last_status, json=protocol.whole("ok", []))
+        return httpx.Response(200, json=protocol.whole("", [("call_1", "look", {})]))
+
+    async with httpx.AsyncClient(transport=httpx.MockTransport(answer), trust_env=False) as client:
+        model = protocol.open(http_client=client)
+        encode = model._encode
+        model._encode = lambda asked, stream: kept.append(asked) or encode(asked, stream)
+        with suppress(ModelError):
+            await Agent(model, tools=[look]).run(image, conversation="kept")
+    assert encoded == [image.data]
+    assert [asked.memo for asked in kept] == [{}, {}]
+
+
+@each_protocol
+async def test_a_file_that_left_the_window_is_forgotten(protocol):
+    memo = {}
+    for fill in b"abc":
+        data = bytes([fill]) * 20_000
+        asked = evolve(request(UserMessage(Image(data, "image/png"))), memo=memo)
+        assert base64.b64encode(data).decode() in str(await body_sent(protocol, asked))
+        assert len(memo) == 1
