@@ -1,7 +1,9 @@
 """A two-round, three-tool call on each durable store, against LangGraph's checkpointers.
 
 pip install langgraph langgraph-checkpoint-sqlite langgraph-checkpoint-postgres
-python -m tests.benchmarks.durable_throughput [--calls 300] [--repeat 3]
+python -m tests.benchmarks.durable_throughput [--calls 300] [--repeat 3] [ROW ...]
+
+A row is named by its store, or by its store and concurrency, as in `PostgreSQL/1`.
 
 Both sides have an in-process scripted model, async tools that do nothing, a new conversation for
 each call, and the database's default of a flush at each commit. LangGraph runs a bare
@@ -111,8 +113,8 @@ def compare(new_place, calls, at_once, repeat):
         for side in runs.values()
     )
     return (
-        f"{1 / wall:.0f} against {1 / their_wall:.0f} calls/s ({their_wall / wall:.1f}x); "
-        f"CPU {cpu * 1000:.2f} against {their_cpu * 1000:.2f} ms ({their_cpu / cpu:.1f}x)"
+        f"{1 / wall:,.0f} | {1 / their_wall:,.0f} | {their_wall / wall:.1f} | "
+        f"{cpu * 1000:.2f} ms | {their_cpu * 1000:.2f} ms | {their_cpu / cpu:.1f}"
     )
 
 
@@ -120,8 +122,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--calls", type=int, default=300)
     parser.add_argument("--repeat", type=int, default=3)
-    parser.add_argument("--only", choices=["SQLite", "PostgreSQL"])
+    parser.add_argument("rows", nargs="*")
     args, server = parser.parse_args(), PostgresServer()
+    print("| Store | At once | Calls/s | LangGraph | Ratio | CPU per call | LangGraph | Ratio |")
+    print("| --- " * 8 + "|")
     try:
         with tempfile.TemporaryDirectory() as folder:
             places = {
@@ -129,10 +133,10 @@ def main():
                 "PostgreSQL": lambda: Place(folder, server.new_database()),
             }
             for (name, new_place), at_once in itertools.product(places.items(), (1, 100)):
-                if args.only not in (None, name):
+                if args.rows and {name, f"{name}/{at_once}"}.isdisjoint(args.rows):
                     continue
                 figures = compare(new_place, args.calls, at_once, args.repeat)
-                print(f"{name}, {at_once} at once: {figures}", flush=True)
+                print(f"| {name} | {at_once} | {figures} |", flush=True)
     finally:
         server.remove()
 

@@ -19,6 +19,7 @@ from trio_agents import (
     StoreError,
     UserMessage,
 )
+from trio_agents.stores._tables import ADD_TURN, CallRow, Change, Sit, works_of
 from trio_agents.testing import no_stalls
 
 QUICK = Limits(store_timeout=0.5)
@@ -208,31 +209,70 @@ async def test_a_worker_that_has_lost_its_claim_undoes_nothing(postgres, world):
     assert len(world.lines("unbook")) == 1
 
 
+def lose_next_reply(driver, *, landed, comes_back=True):
+    """Of the round trip that commits a transaction."""
+    import psycopg
+
+    connection = driver._writer.connection
+    exchange = connection.exchange
+
+    def unanswered(statements):
+        if not any("SET batch" in statement for statement, _ in statements):
+            return exchange(statements)
+        if landed:
+            exchange(statements)
+        connection.close()
+        if not comes_back:
+            driver._settings = {**driver._settings, "dbname": "absent"}
+        raise psycopg.OperationalError("the connection is lost")
+
+    connection.exchange = unanswered
+
+
+@pytest.mark.parametrize("landed", [True, False])
+async def test_a_lost_reply_gives_each_write_its_true_answer(postgres, landed):
+    async def write(it):
+        await store.database.writer.write(lambda session: None, 30)
+        lose_next_reply(store.database.driver, landed=landed)
+        return await store.database.writer.write(it, 30)
+
+    async with postgres.store() as store:
+        row = CallRow("id", None, None, "", 1, "running", 1, 1, 0, 0)
+        assert await write(Sit("c", 1, 1)) is not False
+        assert await write(Sit("c", 1, 2)) is False
+        assert await write(Change(row, "create")) is True
+        assert await write(Change(row._replace(claim=2), "create")) is False
+        assert await write(Change(row._replace(claim=2), turns=[("c", "refused")])) is False
+        assert await write(lambda session: session.change(ADD_TURN, "c", "once")) == 1
+    assert postgres.sql("SELECT messages FROM trio_agents_turns") == [("once",)]
+
+
+async def test_a_refused_write_takes_nothing_from_its_batch(place):
+    ours = CallRow("id", None, None, "", 1, "running", 1, 1, 0, 0)
+    writes = [
+        Sit("c", 1, 1),
+        Change(ours, "create", "{}", [("c", "kept")]),
+        Change(ours._replace(claim=2), "update", "{}", [("c", "not its call")]),
+        Change(ours, "delete", None, [("c", "not its seat")], [("c", 2)], needs_seats=True),
+        Change(turns=[("c", "kept too")]),
+    ]
+    async with place.store() as store:
+        results = store.database.driver.transact(works_of(writes), True, lambda: False)
+    assert results == [[], True, False, False, True]
+    turns = place.sql("SELECT messages FROM trio_agents_turns ORDER BY id")
+    assert (turns, place.open_rows()) == ([("kept",), ("kept too",)], 2)
+
+
 @pytest.mark.parametrize("comes_back", [True, False])
 @pytest.mark.parametrize("landed", [True, False])
 async def test_a_commit_with_no_reply_is_read_back(postgres, world, landed, comes_back):
-    import psycopg
-
-    async def lose_next_reply():
-        session = driver._writer
-        run = session.run
-
-        def unanswered(statement, *parameters):
-            if not statement.endswith("COMMIT"):
-                return run(statement, *parameters)
-            if landed:
-                run(statement)
-            session.connection.close()
-            if not comes_back:
-                driver._settings = {**settings, "dbname": "absent"}
-            raise psycopg.OperationalError("the connection is lost")
-
-        session.run = unanswered
+    async def lose():
+        lose_next_reply(driver, landed=landed, comes_back=comes_back)
 
     async with postgres.store() as store:
         driver = store.database.driver
         settings = driver._settings
-        agent = two_rounds(world, store, lose_next_reply, limits=None if comes_back else QUICK)
+        agent = two_rounds(world, store, lose, limits=None if comes_back else QUICK)
         if comes_back:
             await agent.run("go", conversation="c")
         else:

@@ -177,10 +177,14 @@ def _live_until(place, ledger, point, world={}, trip={}, call={}, stream=False, 
             driver = store.database.driver
             transact = driver.transact
 
-            def watched(work, flush, closing):
+            def watched(works, flush, closing):
                 if not flush:
-                    return transact(work, flush, closing)
-                result = transact(lambda s: (work(s), moment("in a write"))[0], flush, closing)
+                    return transact(works, flush, closing)
+                if driver.keeps_lock:
+                    result = transact([*works, lambda _: moment("in a write")], flush, closing)[:-1]
+                else:  # PostgreSQL gets the whole of it at once.
+                    moment("in a write")
+                    result = transact(works, flush, closing)
                 moment("after a write")
                 return result
 

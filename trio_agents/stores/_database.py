@@ -12,7 +12,7 @@ from .._vocabulary.errors import CommitUnknownError, FormatError, StoreError, Us
 from .._vocabulary.json import loads
 from .._vocabulary.messages import Message
 from ._driver import Driver, Session, Unavailable, new_id
-from ._tables import COLUMNS, UPDATE_CALL, CallRow, Change, Sit, changeable
+from ._tables import COLUMNS, UPDATE_CALL, CallRow, Change, Sit, changeable, messages_of
 from ._writer import RETRY_SECONDS, Writer
 
 T = TypeVar("T")
@@ -117,7 +117,13 @@ class Database:
         except CommitUnknownError as error:
             self.leave(conversation, sit.claim)
             raise StoreError(str(error)) from None
-        return sit.claim, None if found is True else found
+        if found is True or (found and len(found) == found[0][1]):
+            return sit.claim, None
+        try:
+            return sit.claim, messages_of(found)
+        except FormatError:
+            self.leave(conversation, sit.claim)
+            raise
 
     async def _sit(self, sit: Sit) -> Any:
         conversation = sit.conversation
@@ -200,7 +206,7 @@ class Database:
             if row.owner and not self.driver.keeps_lock and session.is_alive(row.owner):
                 return None  # It had only lost its connection, and is back.
             parameters = *changeable(ours), row.id, row.claim, row.updated
-            [taken] = session.run_many(statement, [parameters])
+            taken = session.change(statement, *parameters)
             return (ours, _entries(row.id, session)) if taken else None
 
         try:

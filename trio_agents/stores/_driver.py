@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from .._vocabulary.errors import StoreError
 
 T = TypeVar("T")
 
 Row = Sequence[Any]
+Statement = tuple[str, Sequence[object]]
 
 
 class Unavailable(StoreError):
@@ -20,13 +21,45 @@ class Session(Protocol):
 
     def run(self, statement: str, *parameters: object) -> list[Row]: ...
 
-    def run_many(self, statement: str, rows: Sequence[Row]) -> list[int]:
-        """Run it for each row, in one round trip, and give how many rows each run changed."""
+    def change(self, statement: str, *parameters: object) -> int:
+        """Run it, and give how many rows it changed."""
 
     def is_alive(self, owner: int) -> bool:
         """Whether the store with this id still holds the lock that dies with it."""
 
     def forget_dead_owners(self) -> None: ...
+
+
+class Script(NamedTuple):
+    """A write whose statements are all known beforehand, so that they can be sent together.
+
+    It gives `False` if it is refused, and else the rows of its `query`, or `True`.
+
+    Attributes:
+        first: These run in any case.
+        guards: If one of these changes no row, the write is refused and goes no further.
+        then: These run if it is not refused.
+        proof: For a lone guard that is often refused: a query that finds the row which it made.
+    """
+
+    first: Sequence[Statement] = ()
+    guards: Sequence[Statement] = ()
+    then: Sequence[Statement] = ()
+    query: Statement | None = None
+    proof: Statement | None = None
+
+    def __call__(self, session: Session) -> Any:
+        for statement, values in self.first:
+            session.change(statement, *values)
+        for statement, values in self.guards:
+            if not session.change(statement, *values):
+                return False
+        for statement, values in self.then:
+            session.change(statement, *values)
+        return session.run(self.query[0], *self.query[1]) if self.query else True
+
+
+Work: TypeAlias = Callable[[Session], Any]
 
 
 class Driver(Protocol):
@@ -40,8 +73,10 @@ class Driver(Protocol):
     keeps_lock: bool
     skip_locked: str
 
-    def transact(self, work: Callable[[Session], T], flush: bool, closing: Callable[[], bool]) -> T:
-        """Do `work` in one transaction, which is on disk afterwards if `flush` is set."""
+    def transact(
+        self, works: Sequence[Work], flush: bool, closing: Callable[[], bool]
+    ) -> list[Any]:
+        """Do them in one transaction, which is on disk afterwards if `flush` is set."""
 
     def read(self, work: Callable[[Session], T]) -> T: ...
 

@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from itertools import takewhile
 from typing import Any, TypeVar, Unpack
 
 from .._vocabulary.errors import CommitUnknownError, DefinitionError, FormatError, StoreError
 from .._vocabulary.extras import needs_extra
 from ._database import READERS
-from ._driver import Driver, Row, Session, Unavailable, new_id
+from ._driver import Driver, Row, Script, Session, Statement, Unavailable, Work, new_id
 from ._durable import DurableStore, StoreOptions
 from ._tables import FORMAT_VERSION, check_version, schema
 from ._writer import RETRY_SECONDS
@@ -18,7 +19,10 @@ from ._writer import RETRY_SECONDS
 with needs_extra("postgres"):
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
+    from psycopg.pq import TransactionStatus
     from psycopg_pool import ConnectionPool
+
+    from ._postgres_connection import Connection
 
 T = TypeVar("T")
 
@@ -39,6 +43,13 @@ _SERVER_SETTINGS = (
 )
 # A deadlock, a lock that was not free in time, and a server that has become a standby.
 _PASSING = ("40P01", "55P03", "25006")
+_STAMP = "UPDATE trio_agents_owners SET batch = ?, seen = now() WHERE id = ?"
+_STAMP_UNFLUSHED = f"{_STAMP} RETURNING set_config('synchronous_commit', 'off', true)"
+# Where the guard changes no row the cast fails, and takes the whole transaction back.
+_OR_FAIL = (
+    "WITH changed AS ({} RETURNING 1) SELECT"
+    " (CASE count(*) WHEN 0 THEN 'trio_agents: a claim was lost' ELSE '1' END)::int FROM changed"
+)
 
 
 def connection_settings(dsn: str) -> dict[str, Any]:
@@ -70,24 +81,33 @@ class PostgresStore(DurableStore):
 
 
 class _Session:
-    def __init__(self, connection: psycopg.Connection[Any], driver: "_Postgres") -> None:
+    def __init__(self, connection: Connection, driver: "_Postgres") -> None:
         self.connection = connection
-        self._cursor = connection.cursor()
         self._driver = driver
 
     def run(self, statement: str, *parameters: object) -> list[Row]:
-        cursor = self._cursor.execute(statement.replace("?", "%s"), parameters or None)
-        return cursor.fetchall() if cursor.rownumber is not None else []
+        [result] = self.connection.exchange([(statement, parameters)])
+        return self.connection.rows(result)
 
-    def run_many(self, statement: str, rows: Sequence[Row]) -> list[int]:
-        statement, cursor = statement.replace("?", "%s"), self._cursor
-        if len(rows) == 1:
-            return [cursor.execute(statement, rows[0]).rowcount]
-        cursor.executemany(statement, rows, returning=True)
-        counts = [cursor.rowcount]
-        while cursor.nextset():
-            counts.append(cursor.rowcount)
-        return counts
+    def change(self, statement: str, *parameters: object) -> int:
+        [result] = self.connection.exchange([(statement, parameters)])
+        return result.command_tuples or 0
+
+    def run_together(self, scripts: Sequence[Script], *last: Statement) -> list[Any]:
+        """In one round trip. A refusal raises, unless it is of a script with a `proof`."""
+        statements: list[Statement] = []
+        ends = []
+        for first, guards, then, query, proof in scripts:
+            guards = guards if proof else [(_OR_FAIL.format(it), values) for it, values in guards]
+            statements += [*first, *guards, *then]
+            ends.append(len(statements))
+            statements += [query] if query else []
+        results, rows = self.connection.exchange([*statements, *last]), self.connection.rows
+        return [
+            (not script.proof or bool(results[end - 1].command_tuples))
+            and (not script.query or rows(results[end]))
+            for script, end in zip(scripts, ends, strict=True)
+        ]
 
     def is_alive(self, owner: int) -> bool:
         [(alive,)] = self.run(
@@ -111,7 +131,7 @@ class _Session:
 
 
 def _check_tables(session: _Session) -> None:
-    session.run("BEGIN; SET LOCAL lock_timeout = 30000")
+    session.connection.execute("BEGIN; SET LOCAL lock_timeout = 30000")
     session.run("SELECT pg_advisory_xact_lock(?)", _SETUP_LOCK)
     ours = "SELECT tablename FROM pg_tables WHERE schemaname = current_schema() AND tablename ~ ?"
     names = [name for (name,) in session.run(ours, "^trio_agents_(format|turns|calls|steps)$")]
@@ -127,14 +147,15 @@ def _check_tables(session: _Session) -> None:
             " seen TIMESTAMPTZ NOT NULL)",
             f"CREATE TABLE trio_agents_format AS SELECT {FORMAT_VERSION} AS version",
         ):
-            session.run(statement)
+            session.connection.execute(statement)
     session.run("COMMIT")
 
 
 class _Postgres:
     """The owner's lock is an advisory lock on the connection that writes.
 
-    Each transaction records its number, from which a lost reply to `COMMIT` is read back.
+    A transaction of scripts is one round trip. Each transaction records its number, from which a
+    lost reply is read back.
     """
 
     keeps_lock = False
@@ -142,15 +163,15 @@ class _Postgres:
 
     def __init__(self, settings: dict[str, Any], restart_grace: float) -> None:
         self.owner = new_id()
-        self._settings = {**settings, "autocommit": True}
+        self._settings = {**settings, "autocommit": True, "prepare_threshold": None}
         self.restart_grace = restart_grace
         # What cut this store off may have cut off the others, even with no restart.
         self.reconnected: datetime | None = None
         self._writer: _Session | None = None
-        self._pool: ConnectionPool | None = None
+        self._pool: ConnectionPool[Connection] | None = None
         self._batch = self._last_landed = 0
         # The server flushes these by itself within a second, so only the latest can be lost.
-        self._unflushed: deque[tuple[int, Callable[[Session], object]]] = deque(maxlen=4096)
+        self._unflushed: deque[tuple[int, Sequence[Work]]] = deque(maxlen=4096)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -167,11 +188,11 @@ class _Postgres:
             raise kind(f"PostgreSQL: {reason}") from error
 
     def _connected(self) -> _Session:
-        if self._writer is not None and not self._writer.connection.closed:
+        if self._writer is not None and not self._writer.connection.has_hung_up():
             return self._writer
-        session = _Session(psycopg.connect(**self._settings), self)
+        session = _Session(Connection.connect(**self._settings), self)
         try:
-            session.run(_SERVER_SETTINGS)
+            session.connection.execute(_SERVER_SETTINGS)
             if self._pool is None:
                 _check_tables(session)
             # This waits for our earlier connection to end, so its last transaction is settled.
@@ -188,58 +209,88 @@ class _Postgres:
         self.reconnected = None if self._writer is None else now
         self._writer = session
         self._pool = self._pool or ConnectionPool(
-            kwargs=self._settings, min_size=0, max_size=READERS, reconnect_timeout=1, open=True
+            connection_class=Connection,
+            kwargs=self._settings,
+            min_size=0,
+            max_size=READERS,
+            reconnect_timeout=1,
+            open=True,
         )
         return session
 
     def _write_again_what_was_lost(self, session: _Session) -> None:
         """A crash of the server may drop what was not flushed, such as the seats of live calls."""
-        if lost := [work for batch, work in self._unflushed if batch > self._last_landed]:
+        lost = [it for batch, works in self._unflushed if batch > self._last_landed for it in works]
+        if lost:
             session.run("BEGIN")
             for work in lost:
-                with suppress(FormatError):
-                    work(session)
+                work(session)
             session.run("COMMIT")
         self._unflushed.clear()
 
-    def transact(self, work: Callable[[Session], T], flush: bool, closing: Callable[[], bool]) -> T:
+    def transact(
+        self, works: Sequence[Work], flush: bool, closing: Callable[[], bool]
+    ) -> list[Any]:
         self._batch += 1
+        stamp = _STAMP if flush else _STAMP_UNFLUSHED, (self._batch, self.owner)
+        scripts: list[Any] = [*takewhile(lambda work: isinstance(work, Script), works)]
         with self._explained():
-            session = self._connected()
-            with self._rolled_back_on_error(session):
-                session.run("BEGIN" if flush else "BEGIN; SET LOCAL synchronous_commit = off")
-                result = work(session)
             try:
-                with self._rolled_back_on_error(session):
-                    session.run(
-                        f"UPDATE trio_agents_owners SET batch = {self._batch}, seen = now()"
-                        f" WHERE id = {self.owner}; COMMIT"
-                    )
-            except psycopg.Error:
-                if not session.connection.closed or not self._has_landed(closing):
-                    raise
-            if flush:
-                self._unflushed.clear()
-            else:
-                self._unflushed.append((self._batch, work))
-            return result
+                results = self._commit(scripts, works[len(scripts) :], stamp, closing)
+            except psycopg.errors.InvalidTextRepresentation:
+                results = self._commit([], works, stamp, closing)  # To learn which was refused.
+        if flush:
+            self._unflushed.clear()
+        else:
+            self._unflushed.append((self._batch, works))
+        return results
+
+    def _commit(
+        self,
+        together: Sequence[Script],
+        singly: Sequence[Work],
+        stamp: Statement,
+        closing: Callable[[], bool],
+    ) -> list[Any]:
+        session, results = self._connected(), None
+        if singly:
+            with self._rolled_back_on_error(session):
+                session.run("BEGIN")
+                results = session.run_together(together) + [work(session) for work in singly]
+        try:
+            with self._rolled_back_on_error(session):
+                if results is None:
+                    return session.run_together(together, stamp)
+                session.connection.exchange([stamp, ("COMMIT", ())])
+        except psycopg.Error:
+            if not session.connection.closed or not self._has_landed(closing):
+                raise
+        return results or [self._was_taken(script, closing) for script in together]
 
     @contextmanager
     def _rolled_back_on_error(self, session: _Session) -> Iterator[None]:
         try:
             yield
         except BaseException as error:
-            with suppress(psycopg.Error):
-                session.run("ROLLBACK")
+            if session.connection.pgconn.transaction_status != TransactionStatus.IDLE:
+                with suppress(psycopg.Error):
+                    session.connection.execute("ROLLBACK")
             if isinstance(error, psycopg.errors.ReadOnlySqlTransaction):
                 session.connection.close()  # The next connection may find the new primary.
             raise
 
     def _has_landed(self, closing: Callable[[], bool]) -> bool:
+        return self._read_back(lambda session: self._last_landed == self._batch, closing)
+
+    def _was_taken(self, script: Script, closing: Callable[[], bool]) -> bool:
+        """Of a script in a transaction that has landed."""
+        proof = script.proof
+        return not proof or self._read_back(lambda it: bool(it.run(proof[0], *proof[1])), closing)
+
+    def _read_back(self, ask: Callable[[Session], bool], closing: Callable[[], bool]) -> bool:
         while not closing():
             with suppress(psycopg.Error):
-                self._connected()
-                return self._last_landed == self._batch
+                return ask(self._connected())
             time.sleep(RETRY_SECONDS)
         raise CommitUnknownError("the connection to PostgreSQL was lost during a commit")
 
@@ -255,10 +306,6 @@ class _Postgres:
     def tend(self) -> None:
         if self._writer is not None:
             with self._explained():
-                # This sends nothing. It only sees whether the server has hung up.
-                with suppress(psycopg.Error):
-                    self._writer.connection.pgconn.consume_input()
-                    self._writer.connection.pgconn.consume_input()
                 self._connected()
 
     def close(self) -> None:

@@ -8,10 +8,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 from .._vocabulary.errors import DefinitionError, FormatError, StoreError
-from ._driver import Driver, Row, Session, Unavailable, new_id
+from ._driver import Driver, Row, Session, Unavailable, Work, new_id
 from ._durable import DurableStore, StoreOptions
 from ._tables import FORMAT_VERSION, check_version, schema
 
@@ -69,8 +69,8 @@ class _Session:
     def run(self, statement: str, *parameters: object) -> list[Row]:
         return self.connection.execute(statement, parameters).fetchall()
 
-    def run_many(self, statement: str, rows: Sequence[Row]) -> list[int]:
-        return [self.connection.execute(statement, row).rowcount for row in rows]
+    def change(self, statement: str, *parameters: object) -> int:
+        return self.connection.execute(statement, parameters).rowcount
 
     def is_alive(self, owner: int) -> bool:
         file = self._owners / str(owner)
@@ -166,7 +166,9 @@ class _SQLite:
         self._lock.execute("PRAGMA journal_mode = MEMORY")
         self._lock.execute("BEGIN EXCLUSIVE")
 
-    def transact(self, work: Callable[[Session], T], flush: bool, closing: Callable[[], bool]) -> T:
+    def transact(
+        self, works: Sequence[Work], flush: bool, closing: Callable[[], bool]
+    ) -> list[Any]:
         with self._explained():
             session = self._writer = self._writer or self._open()
             if flush is not self._flushes:
@@ -174,7 +176,7 @@ class _SQLite:
                 self._flushes = flush
             session.connection.execute("BEGIN IMMEDIATE")
             with session.connection:
-                return work(session)
+                return [work(session) for work in works]
 
     def read(self, work: Callable[[Session], T]) -> T:
         with self._explained():

@@ -1,15 +1,16 @@
 """The tables, and the writes that calls make to them, in SQL that both databases speak."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
 
 from .._vocabulary.errors import FormatError
 from .._vocabulary.messages import Message
 from .._vocabulary.serialise import messages_from_json
-from ._driver import Row, Session, new_id
+from ._driver import Row, Script, Statement, Work, new_id
 
 FORMAT_VERSION = 1
 
+# Reading with the write saves a call a trip to another thread, but holds up the other writes.
 _TURNS_READ_IN_A_BATCH = 128
 
 CallState: TypeAlias = Literal["running", "parked", "undoing", "unsettled", "committed", "undone"]
@@ -68,7 +69,7 @@ COLUMNS = ", ".join(CallRow._fields)
 
 
 class Sit(NamedTuple):
-    """Takes a conversation if it is free. It gives `True`, or a short conversation's messages."""
+    """Takes a conversation if it is free. It gives `True`, or its first turns and their limit."""
 
     conversation: str
     owner: int
@@ -95,9 +96,11 @@ class Change(NamedTuple):
     needs_seats: bool = False
 
 
-Write: TypeAlias = Sit | Change | Callable[[Session], Any]
+Write: TypeAlias = Sit | Change | Work
 
 _SIT = "INSERT INTO trio_agents_seats VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+_HAS_SEAT = "SELECT 1 FROM trio_agents_seats WHERE conversation = ? AND claim = ?"
+_HAS_CALL = "SELECT 1 FROM trio_agents_calls WHERE id = ? AND claim = ?"
 _LEAVE = "DELETE FROM trio_agents_seats WHERE conversation = ? AND claim = ?"
 UPDATE_CALL = (
     "UPDATE trio_agents_calls"
@@ -135,62 +138,36 @@ def _parameters(action: str, row: CallRow) -> Sequence[object]:
     return *changeable(after), row.id, row.claim
 
 
-def _read_if_short(conversations: list[str], session: Session) -> dict[str, list[Row]] | None:
-    """Reading with the write saves each call a trip to another thread, but holds up the rest."""
-    rows = session.run(
-        "SELECT messages, conversation FROM trio_agents_turns"
-        f" WHERE conversation IN ({', '.join('?' * len(conversations))})"
-        f" ORDER BY conversation, id LIMIT {_TURNS_READ_IN_A_BATCH + 1}",
-        *conversations,
-    )
-    found: dict[str, list[Row]] = {conversation: [] for conversation in conversations}
-    for row in rows:
-        found[row[1]].append(row)
-    return found if len(rows) <= _TURNS_READ_IN_A_BATCH else None
+def _script(change: Change) -> Script:
+    leave: list[Statement] = [(_LEAVE, seat) for seat in change.seats]
+    first, guards = ([], leave) if change.needs_seats else (leave, [])
+    then: list[Statement] = [(ADD_TURN, turn) for turn in change.turns]
+    if (row := change.row) is not None:
+        guards.append((_ROW_STATEMENTS[change.action], _parameters(change.action, row)))
+        if change.action == "delete" or row.state in ("committed", "undone"):
+            then.append((DROP_STEPS, [row.id]))
+        elif change.steps:
+            then.append((_ADD_STEP, (row.id, change.steps)))
+        elif change.action == "create" and not (leave or then):
+            return Script(guards=guards, proof=(_HAS_CALL, (row.id, row.claim)))
+    return Script(first, guards, then)
 
 
-def apply(writes: Sequence[Write], session: Session) -> list[Any]:
-    """Make a batch of writes, with one round trip for each kind. A refused one gives `False`."""
-    results: list[Any] = [True] * len(writes)
+def place_in_batch(write: Write) -> tuple[int, str]:
+    """Every writer takes its seats first and in one order, so that two cannot deadlock."""
+    return (0, write.conversation) if isinstance(write, Sit) else (1 + callable(write), "")
 
-    def attempt(statement: str, rows: Sequence[tuple[int, Sequence[object]]]) -> list[int]:
-        """The places in the batch of the rows that changed nothing."""
-        counts = session.run_many(statement, [row for _, row in rows]) if rows else []
-        return [at for (at, _), count in zip(rows, counts, strict=True) if not count]
 
-    # Every writer takes its seats first and in one order, so that two cannot deadlock.
-    sits = sorted([(write, at) for at, write in enumerate(writes) if type(write) is Sit])
-    for at in attempt(_SIT, [(at, sit) for sit, at in sits]):
-        results[at] = False
-    seated = [(sit.conversation, at) for sit, at in sits if results[at]]
-    if seated and (found := _read_if_short([id for id, _ in seated], session)) is not None:
-        for conversation, at in seated:
-            results[at] = messages_of(found[conversation])
-    changes = {at: write for at, write in enumerate(writes) if type(write) is Change}
-    for at in attempt(_LEAVE, [(at, s) for at, change in changes.items() for s in change.seats]):
-        results[at] = not changes[at].needs_seats
-    for action, statement in _ROW_STATEMENTS.items():
-        rows = [
-            (at, _parameters(action, change.row))
-            for at, change in changes.items()
-            if change.row and change.action == action and results[at]
-        ]
-        for at in attempt(statement, rows):
-            results[at] = False
-    steps, finished, added = [], [], []
-    for at, change in changes.items():
-        if results[at]:
-            added += [(at, turn) for turn in change.turns]
-            if (row := change.row) is None:
-                continue
-            if change.action == "delete" or row.state in ("committed", "undone"):
-                finished.append((at, [row.id]))
-            elif change.steps:
-                steps.append((at, (row.id, change.steps)))
-    attempt(_ADD_STEP, steps)
-    attempt(DROP_STEPS, finished)
-    attempt(ADD_TURN, added)
-    for at, write in enumerate(writes):
-        if callable(write):
-            results[at] = write(session)
-    return results
+def works_of(writes: Sequence[Write]) -> list[Work]:
+    sits = sum(isinstance(write, Sit) for write in writes)
+    limit = _TURNS_READ_IN_A_BATCH // max(sits, 1) + 1
+    read = f"SELECT messages, {limit} FROM trio_agents_turns WHERE conversation = ?"
+    read += f" ORDER BY id LIMIT {limit}"
+
+    def work(write: Write) -> Work:
+        if isinstance(write, Sit):
+            id, _, claim = write
+            return Script((), [(_SIT, write)], (), (read, [id]), (_HAS_SEAT, (id, claim)))
+        return _script(write) if isinstance(write, Change) else write
+
+    return [work(write) for write in writes]

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import defaultdict
 from contextlib import suppress
-from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -13,7 +12,7 @@ import trio
 from .._vocabulary.errors import CommitUnknownError, StoreError
 from .._vocabulary.listening import logger
 from ._driver import Driver, Unavailable
-from ._tables import Write, apply
+from ._tables import Write, place_in_batch, works_of
 
 _MAX_BATCH = 512
 _IDLE_SECONDS = 0.5
@@ -145,10 +144,11 @@ class Writer:
         self._driver.close()
 
     def _attempt(self, batch: list[_Job]) -> None:
-        work = partial(apply, [job.write for job in batch])
+        batch.sort(key=lambda job: place_in_batch(job.write))
+        works = works_of([job.write for job in batch])
         flush = any(job.flush for job in batch)
         try:
-            results = self._driver.transact(work, flush, lambda: self.closing)
+            results = self._driver.transact(works, flush, lambda: self.closing)
         except Exception as error:
             self._trouble = error
             if isinstance(error, Unavailable):

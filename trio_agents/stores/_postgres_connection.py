@@ -1,0 +1,97 @@
+"""A connection that sends any number of prepared statements in one round trip.
+
+It uses libpq's pipeline mode through `psycopg.pq`, as a cursor costs more than the server's work.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from functools import cached_property
+from typing import Any
+
+import psycopg
+from psycopg.adapt import Transformer
+from psycopg.pq import ExecStatus, Format
+from psycopg.pq.abc import PGresult
+from psycopg.waiting import Wait
+
+from ._driver import Row, Statement
+
+
+def _numbered(statement: str) -> bytes:
+    first, *rest = statement.split("?")
+    return "".join([first, *(f"${at}{text}" for at, text in enumerate(rest, 1))]).encode()
+
+
+class Connection(psycopg.Connection[Any]):
+    """Open it with `autocommit=True` and `prepare_threshold=None`."""
+
+    @cached_property
+    def _names(self) -> dict[str, bytes]:
+        return {}
+
+    def exchange(self, statements: Sequence[Statement]) -> list[PGresult]:
+        """Run them in order, until one fails. Outside `BEGIN` they are one transaction."""
+        calls = [
+            (
+                self._names.get(statement) or self._prepare(statement),
+                [None if value is None else str(value).encode() for value in values],
+                # In the text format a NUL would end a string, rather than be refused.
+                [Format.BINARY if isinstance(value, str) else Format.TEXT for value in values],
+            )
+            for statement, values in statements
+        ]
+        return self._round_trip(self.pgconn.send_query_prepared, calls)
+
+    def rows(self, result: PGresult) -> list[Row]:
+        if not result.ntuples:
+            return []
+        loader = Transformer(self)
+        loader.set_pgresult(result)
+        return loader.load_rows(0, result.ntuples, tuple)
+
+    def has_hung_up(self) -> bool:
+        """Whether the server is known to be gone. This sends nothing, and does not wait."""
+        try:
+            self.pgconn.consume_input()  # Its last words,
+            self.pgconn.consume_input()  # and the end of the stream.
+        except psycopg.OperationalError:
+            return True
+        return self.closed
+
+    def _prepare(self, statement: str) -> bytes:
+        name = b"trio_agents_%d" % len(self._names)
+        self._round_trip(self.pgconn.send_prepare, [(name, _numbered(statement))])
+        self._names[statement] = name
+        return name
+
+    def _round_trip(self, send: Callable[..., None], calls: Sequence[Any]) -> list[PGresult]:
+        pgconn = self.pgconn
+        try:
+            pgconn.enter_pipeline_mode()
+            for arguments in calls:
+                send(*arguments)
+            pgconn.pipeline_sync()
+            results: list[PGresult] = self.wait(self._results(len(calls)))
+            pgconn.exit_pipeline_mode()
+        except BaseException:
+            self.close()  # Replies may be left, which the next statement would take for its own.
+            raise
+        for result in results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                if self.closed:
+                    raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
+                raise psycopg.errors.error_from_result(result)
+        return results[:-1]
+
+    def _results(self, count: int) -> Generator[Wait, Any, list[PGresult]]:
+        pgconn, results = self.pgconn, []
+        while pgconn.flush():
+            yield Wait.RW
+            pgconn.consume_input()
+        # Each statement's result is followed by `None`, and the last result is the sync's.
+        for _ in range(2 * count + 1):
+            while pgconn.is_busy():
+                yield Wait.R
+                pgconn.consume_input()
+            if (result := pgconn.get_result()) is not None:
+                results.append(result)
+        return results
