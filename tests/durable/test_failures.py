@@ -214,19 +214,19 @@ def lose_next_reply(driver, *, landed, comes_back=True):
     import psycopg
 
     connection = driver._writer.connection
-    exchange = connection.exchange
+    exchange = connection.exchanging
 
     def unanswered(statements):
         if not any("SET batch" in statement for statement, _ in statements):
-            return exchange(statements)
+            return (yield from exchange(statements))
         if landed:
-            exchange(statements)
+            yield from exchange(statements)
         connection.close()
         if not comes_back:
             driver._settings = {**driver._settings, "dbname": "absent"}
         raise psycopg.OperationalError("the connection is lost")
 
-    connection.exchange = unanswered
+    connection.exchanging = unanswered
 
 
 @pytest.mark.parametrize("landed", [True, False])

@@ -182,12 +182,14 @@ def _live_until(place, ledger, point, world={}, trip={}, call={}, stream=False, 
                     return transact(works, flush, closing)
                 if driver.keeps_lock:
                     result = transact([*works, lambda _: moment("in a write")], flush, closing)[:-1]
-                else:  # PostgreSQL gets the whole of it at once.
-                    moment("in a write")
+                else:
                     result = transact(works, flush, closing)
                 moment("after a write")
                 return result
 
+            if not driver.keeps_lock:  # PostgreSQL gets a whole transaction at once.
+                send = driver.send
+                driver.send = lambda *it: (moment("before a write"), send(*it))[1]
             driver.transact, world.moment = watched, moment
             agent = world.trip(store, **trip)
             try:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from .._vocabulary.errors import StoreError
 
@@ -48,22 +48,25 @@ class Script(NamedTuple):
     query: Statement | None = None
     proof: Statement | None = None
 
-    def __call__(self, session: Session) -> Any:
-        for statement, values in self.first:
-            session.change(statement, *values)
-        for statement, values in self.guards:
-            if not session.change(statement, *values):
-                return False
-        for statement, values in self.then:
-            session.change(statement, *values)
-        return session.run(self.query[0], *self.query[1]) if self.query else True
+
+Work: TypeAlias = Script | Callable[[Session], Any]
 
 
-Work: TypeAlias = Callable[[Session], Any]
+def perform(work: Work, session: Session) -> Any:
+    if not isinstance(work, Script):
+        return work(session)
+    for statement, values in work.first:
+        session.change(statement, *values)
+    for statement, values in work.guards:
+        if not session.change(statement, *values):
+            return False
+    for statement, values in work.then:
+        session.change(statement, *values)
+    return session.run(work.query[0], *work.query[1]) if work.query else True
 
 
 class Driver(Protocol):
-    """Only `read` is called from more than one thread. Each method raises only `StoreError`.
+    """Only `read` is called by two threads at once. Each method raises only `StoreError`.
 
     `owner` is this store's id, and `keeps_lock` tells whether its lock outlasts a failed write.
     `skip_locked` ends a `SELECT` that must not wait for another writer's rows.
@@ -84,6 +87,17 @@ class Driver(Protocol):
         """Take the lock again, if it was lost while there was nothing to write."""
 
     def close(self) -> None: ...
+
+
+@runtime_checkable
+class Remote(Protocol):
+    """A driver that can start a transaction without blocking, so that Trio waits for the reply."""
+
+    def send(self, works: Sequence[Work], flush: bool) -> int | None:
+        """Gives the socket to wait on, if that is all. Either way, `transact` them next."""
+
+    def has_reply(self) -> bool:
+        """Whether that `transact` will return at once."""
 
 
 def new_id() -> int:

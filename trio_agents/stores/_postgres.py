@@ -11,7 +11,7 @@ from typing import Any, TypeVar, Unpack
 from .._vocabulary.errors import CommitUnknownError, DefinitionError, FormatError, StoreError
 from .._vocabulary.extras import needs_extra
 from ._database import READERS
-from ._driver import Driver, Row, Script, Session, Statement, Unavailable, Work, new_id
+from ._driver import Driver, Row, Script, Session, Statement, Unavailable, Work, new_id, perform
 from ._durable import DurableStore, StoreOptions
 from ._tables import FORMAT_VERSION, check_version, schema
 from ._writer import RETRY_SECONDS
@@ -20,9 +20,11 @@ with needs_extra("postgres"):
     import psycopg
     from psycopg.conninfo import conninfo_to_dict
     from psycopg.pq import TransactionStatus
+    from psycopg.pq.abc import PGresult
+    from psycopg.waiting import Wait
     from psycopg_pool import ConnectionPool
 
-    from ._postgres_connection import Connection
+    from ._postgres_connection import Connection, Exchange
 
 T = TypeVar("T")
 
@@ -93,21 +95,21 @@ class _Session:
         [result] = self.connection.exchange([(statement, parameters)])
         return result.command_tuples or 0
 
-    def run_together(self, scripts: Sequence[Script], *last: Statement) -> list[Any]:
-        """In one round trip. A refusal raises, unless it is of a script with a `proof`."""
+    def start(self, scripts: Sequence[Script], *last: Statement) -> Exchange:
+        """For one round trip. A refusal fails it, unless it is of a script with a `proof`."""
         statements: list[Statement] = []
-        ends = []
         for first, guards, then, query, proof in scripts:
             guards = guards if proof else [(_OR_FAIL.format(it), values) for it, values in guards]
-            statements += [*first, *guards, *then]
-            ends.append(len(statements))
-            statements += [query] if query else []
-        results, rows = self.connection.exchange([*statements, *last]), self.connection.rows
-        return [
-            (not script.proof or bool(results[end - 1].command_tuples))
-            and (not script.query or rows(results[end]))
-            for script, end in zip(scripts, ends, strict=True)
-        ]
+            statements += [*first, *guards, *then, *([query] if query else [])]
+        return Exchange(self.connection, [*statements, *last])
+
+    def answers(self, scripts: Sequence[Script], results: Sequence[PGresult]) -> list[Any]:
+        answers, at = [], 0
+        for first, guards, then, query, proof in scripts:
+            refused = proof and not results[at].command_tuples
+            at += len(first) + len(guards) + len(then) + bool(query)
+            answers.append(not refused and (not query or self.connection.rows(results[at - 1])))
+        return answers
 
     def is_alive(self, owner: int) -> bool:
         [(alive,)] = self.run(
@@ -128,6 +130,10 @@ class _Session:
             " AND id NOT IN (SELECT classid::bigint << 32 | objid::bigint FROM pg_locks"
             " WHERE locktype = 'advisory')"
         )
+
+
+def _leading_scripts(works: Sequence[Work]) -> list[Any]:
+    return [*takewhile(lambda work: isinstance(work, Script), works)]
 
 
 def _check_tables(session: _Session) -> None:
@@ -163,12 +169,13 @@ class _Postgres:
 
     def __init__(self, settings: dict[str, Any], restart_grace: float) -> None:
         self.owner = new_id()
-        self._settings = {**settings, "autocommit": True, "prepare_threshold": None}
+        self._settings: dict[str, Any] = {**settings, "autocommit": True, "prepare_threshold": None}
         self.restart_grace = restart_grace
         # What cut this store off may have cut off the others, even with no restart.
         self.reconnected: datetime | None = None
         self._writer: _Session | None = None
         self._pool: ConnectionPool[Connection] | None = None
+        self._sent: Exchange | None = None
         self._batch = self._last_landed = 0
         # The server flushes these by itself within a second, so only the latest can be lost.
         self._unflushed: deque[tuple[int, Sequence[Work]]] = deque(maxlen=4096)
@@ -224,16 +231,28 @@ class _Postgres:
         if lost:
             session.run("BEGIN")
             for work in lost:
-                work(session)
+                perform(work, session)
             session.run("COMMIT")
         self._unflushed.clear()
+
+    def _stamp(self, batch: int, flush: bool) -> Statement:
+        return _STAMP if flush else _STAMP_UNFLUSHED, (batch, self.owner)
+
+    def send(self, works: Sequence[Work], flush: bool) -> int | None:
+        session, scripts = self._writer, _leading_scripts(works)
+        if session is None or len(scripts) < len(works) or session.connection.has_hung_up():
+            return None
+        self._sent = session.start(scripts, self._stamp(self._batch + 1, flush))
+        return session.connection.fileno() if self._sent.advance() == Wait.R else None
+
+    def has_reply(self) -> bool:
+        return self._sent is not None and not self._sent.advance() and bool(self._sent.results)
 
     def transact(
         self, works: Sequence[Work], flush: bool, closing: Callable[[], bool]
     ) -> list[Any]:
         self._batch += 1
-        stamp = _STAMP if flush else _STAMP_UNFLUSHED, (self._batch, self.owner)
-        scripts: list[Any] = [*takewhile(lambda work: isinstance(work, Script), works)]
+        stamp, scripts = self._stamp(self._batch, flush), _leading_scripts(works)
         with self._explained():
             try:
                 results = self._commit(scripts, works[len(scripts) :], stamp, closing)
@@ -252,15 +271,18 @@ class _Postgres:
         stamp: Statement,
         closing: Callable[[], bool],
     ) -> list[Any]:
-        session, results = self._connected(), None
+        sent, self._sent, results = self._sent, None, None
+        session = self._writer if sent and self._writer else self._connected()
         if singly:
             with self._rolled_back_on_error(session):
                 session.run("BEGIN")
-                results = session.run_together(together) + [work(session) for work in singly]
+                results = session.answers(together, session.start(together).finish())
+                results += [perform(work, session) for work in singly]
         try:
             with self._rolled_back_on_error(session):
                 if results is None:
-                    return session.run_together(together, stamp)
+                    sent = sent or session.start(together, stamp)
+                    return session.answers(together, sent.finish())
                 session.connection.exchange([stamp, ("COMMIT", ())])
         except psycopg.Error:
             if not session.connection.closed or not self._has_landed(closing):

@@ -15,10 +15,46 @@ from psycopg.waiting import Wait
 
 from ._driver import Row, Statement
 
+_Steps = Generator[Wait, None, list[PGresult]]
+
 
 def _numbered(statement: str) -> bytes:
     first, *rest = statement.split("?")
     return "".join([first, *(f"${at}{text}" for at, text in enumerate(rest, 1))]).encode()
+
+
+class Exchange:
+    """Statements on their way. One thread may start it, and another finish it.
+
+    They run in order until one fails. Outside `BEGIN` they are one transaction.
+    """
+
+    def __init__(self, connection: "Connection", statements: Sequence[Statement]) -> None:
+        self._connection, self._steps = connection, connection.exchanging(statements)
+        self._error: Exception | None = None
+        self.results: list[PGresult] | None = None
+
+    def advance(self) -> Wait | None:
+        """Do what needs no waiting. Gives what to wait for, until it has ended or failed."""
+        if self.results is None and self._error is None:
+            try:
+                return next(self._steps)
+            except StopIteration as end:
+                self.results = end.value
+            except Exception as error:
+                self._error = error
+        return None
+
+    def _waits(self) -> Generator[Wait, Any, None]:
+        while wait := self.advance():
+            yield wait
+
+    def finish(self) -> list[PGresult]:
+        self._connection.wait(self._waits())
+        if self._error is not None:
+            raise self._error
+        assert self.results is not None
+        return self.results
 
 
 class Connection(psycopg.Connection[Any]):
@@ -29,17 +65,27 @@ class Connection(psycopg.Connection[Any]):
         return {}
 
     def exchange(self, statements: Sequence[Statement]) -> list[PGresult]:
-        """Run them in order, until one fails. Outside `BEGIN` they are one transaction."""
+        return Exchange(self, statements).finish()
+
+    def exchanging(self, statements: Sequence[Statement]) -> _Steps:
+        names = self._names
+        for statement, _ in statements:
+            if statement not in names:
+                name = b"trio_agents_%d" % len(names)
+                yield from self._round_trip(
+                    self.pgconn.send_prepare, [(name, _numbered(statement))]
+                )
+                names[statement] = name
         calls = [
             (
-                self._names.get(statement) or self._prepare(statement),
+                names[statement],
                 [None if value is None else str(value).encode() for value in values],
                 # In the text format a NUL would end a string, rather than be refused.
                 [Format.BINARY if isinstance(value, str) else Format.TEXT for value in values],
             )
             for statement, values in statements
         ]
-        return self._round_trip(self.pgconn.send_query_prepared, calls)
+        return (yield from self._round_trip(self.pgconn.send_query_prepared, calls))
 
     def rows(self, result: PGresult) -> list[Row]:
         if not result.ntuples:
@@ -54,23 +100,17 @@ class Connection(psycopg.Connection[Any]):
             self.pgconn.consume_input()  # Its last words,
             self.pgconn.consume_input()  # and the end of the stream.
         except psycopg.OperationalError:
-            return True
+            self.close()
         return self.closed
 
-    def _prepare(self, statement: str) -> bytes:
-        name = b"trio_agents_%d" % len(self._names)
-        self._round_trip(self.pgconn.send_prepare, [(name, _numbered(statement))])
-        self._names[statement] = name
-        return name
-
-    def _round_trip(self, send: Callable[..., None], calls: Sequence[Any]) -> list[PGresult]:
+    def _round_trip(self, send: Callable[..., None], calls: Sequence[Any]) -> _Steps:
         pgconn = self.pgconn
         try:
             pgconn.enter_pipeline_mode()
             for arguments in calls:
                 send(*arguments)
             pgconn.pipeline_sync()
-            results: list[PGresult] = self.wait(self._results(len(calls)))
+            results = yield from self._results(len(calls))
             pgconn.exit_pipeline_mode()
         except BaseException:
             self.close()  # Replies may be left, which the next statement would take for its own.
@@ -82,7 +122,7 @@ class Connection(psycopg.Connection[Any]):
                 raise psycopg.errors.error_from_result(result)
         return results[:-1]
 
-    def _results(self, count: int) -> Generator[Wait, Any, list[PGresult]]:
+    def _results(self, count: int) -> _Steps:
         pgconn, results = self.pgconn, []
         while pgconn.flush():
             yield Wait.RW

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 from .._vocabulary.errors import DefinitionError, FormatError, StoreError
-from ._driver import Driver, Row, Session, Unavailable, Work, new_id
+from ._driver import Driver, Row, Session, Unavailable, Work, new_id, perform
 from ._durable import DurableStore, StoreOptions
 from ._tables import FORMAT_VERSION, check_version, schema
 
@@ -176,7 +176,7 @@ class _SQLite:
                 self._flushes = flush
             session.connection.execute("BEGIN IMMEDIATE")
             with session.connection:
-                return [work(session) for work in works]
+                return [perform(work, session) for work in works]
 
     def read(self, work: Callable[[Session], T]) -> T:
         with self._explained():

@@ -1,4 +1,8 @@
-"""One thread makes all of a store's writes, so those that wait together share a flush."""
+"""One thread makes all of a store's writes, so those that wait together share a flush.
+
+Where writes come one at a time and the database is across a socket, the two hand-overs between
+threads would cost more than the write. Then the thread lends the connection to the caller's task.
+"""
 
 import threading
 import time
@@ -11,7 +15,7 @@ import trio
 
 from .._vocabulary.errors import CommitUnknownError, StoreError
 from .._vocabulary.listening import logger
-from ._driver import Driver, Unavailable
+from ._driver import Driver, Remote, Unavailable
 from ._tables import Write, place_in_batch, works_of
 
 _MAX_BATCH = 512
@@ -46,6 +50,9 @@ class Writer:
         self._queue: dict[_Job, None] = {}
         self._debts: list[_Job] = []
         self._trouble: Exception | None = None
+        self._remote = driver if isinstance(driver, Remote) else None
+        self._may_lend = self._lent = False
+        self._begun: _Job | None = None  # By a task, which has left the rest to the thread.
         self._thread = threading.Thread(target=self._serve, name="trio_agents store", daemon=True)
         self._thread.start()
 
@@ -53,18 +60,40 @@ class Writer:
     def has_debts(self) -> bool:
         return bool(self._debts) or self._trouble is not None
 
-    def _put(self, job: _Job) -> None:
+    def _put(self, job: _Job) -> Remote | None:
+        """Queue it, or else lend the driver to its task."""
         with self._changed:
             if self.closing:
                 raise StoreError("the store is closed")
+            if self._remote and job.token and self._may_lend and not (self._lent or self._queue):
+                self._lent = True
+                return self._remote
             self._queue[job] = None
             self._changed.notify()
+            return None
+
+    async def _write_here(self, job: _Job, remote: Remote) -> None:
+        """It never blocks. Unless a whole, good reply comes, the thread takes it from there."""
+        try:
+            works = works_of([job.write])
+            if (socket := remote.send(works, job.flush)) is not None:
+                await trio.lowlevel.wait_readable(socket)
+                if remote.has_reply():
+                    [job.result] = self._driver.transact(works, job.flush, lambda: self.closing)
+                    job.done.set()
+        finally:
+            with self._changed:
+                self._lent, self._begun = False, None if job.done.is_set() else job
+                if self._begun or self._queue or self.closing:
+                    self._may_lend = False
+                    self._changed.notify()
 
     def owe(self, write: Write) -> None:
         """Have it written without waiting. A closed store holds no claim, so it owes nothing."""
         with suppress(StoreError):
             self._put(_Job(write, flush=False, owed=True))
 
+    @trio.lowlevel.enable_ki_protection
     async def write(
         self,
         write: Write,
@@ -80,10 +109,13 @@ class Writer:
         """
         job = _Job(write, flush, owed)
         job.token = trio.lowlevel.current_trio_token()
-        self._put(job)
+        lent = self._put(job)
         try:
             with trio.move_on_after(seconds, shield=shield):
-                await job.done.wait()
+                if lent:
+                    await self._write_here(job, lent)
+                if not (lent and job.done.is_set()):
+                    await job.done.wait()
         except BaseException as error:
             landed = await self._give_up(job, seconds)
             if not landed or not isinstance(error, trio.Cancelled):
@@ -118,15 +150,27 @@ class Writer:
         if threading.current_thread() is not self._thread:
             self._thread.join(seconds)
 
+    def _next_batch(self, may_lend: bool) -> list[_Job]:
+        """Called with the lock held. It gives none if there has been nothing to do for a while."""
+        if not self._queue and not self.closing:
+            self._may_lend = may_lend
+            self._changed.wait(_IDLE_SECONDS)
+        while self._lent:
+            self._changed.wait(_IDLE_SECONDS)
+        self._may_lend = False
+        if (begun := self._begun) is not None:
+            self._begun = None
+            return [begun]
+        batch = list(islice(self._queue, _MAX_BATCH))
+        for job in batch:
+            del self._queue[job]
+        return batch
+
     def _serve(self) -> None:
-        pay_at = 0.0
+        pay_at, batch = 0.0, list[_Job]()
         while True:
             with self._changed:
-                if not self._queue and not self.closing:
-                    self._changed.wait(_IDLE_SECONDS)
-                batch = list(islice(self._queue, _MAX_BATCH))
-                for job in batch:
-                    del self._queue[job]
+                batch = self._next_batch(may_lend=len(batch) < 2 and not self.has_debts)
                 last = self.closing and not self._queue
             if self._debts and (last or time.monotonic() > pay_at):
                 debts, self._debts = self._debts, []
