@@ -20,7 +20,7 @@ from trio_agents import (
     UserMessage,
 )
 from trio_agents.stores._tables import ADD_TURN, CallRow, Change, Sit, works_of
-from trio_agents.testing import no_stalls
+from trio_agents.testing import cancellation_sweep, no_stalls
 
 QUICK = Limits(store_timeout=0.5)
 KEPT = [UserMessage("committed earlier")]
@@ -123,6 +123,35 @@ async def test_a_short_lock_is_waited_out_off_the_loop_and_the_wait_can_be_cance
                 await store.add("c", [UserMessage("cancelled")])
     async with file.store() as store:
         assert await store.read("c") == KEPT
+
+
+async def test_a_lone_write_to_postgres_never_blocks_and_can_be_cancelled(postgres):
+    import psycopg
+
+    async with postgres.store() as store:
+        await store.add("c", KEPT)
+        with psycopg.connect(postgres.address) as other:
+            other.execute("LOCK trio_agents_turns")
+            await trio.sleep(0.05)  # So that the thread is idle, and lends its connection.
+            with no_stalls(0.9), trio.move_on_after(0.05) as scope:
+                await store.add("c", [UserMessage("cancelled")])
+        assert scope.cancelled_caught
+        await store.add("c", large := [UserMessage("long " * 2_000_000)])
+        assert await store.read("c") == KEPT + large
+
+
+async def test_a_write_that_is_cancelled_at_any_point_happened_if_it_returned(place):
+    async def scenario(point):
+        id, returned = str(point.step), False
+        await store.read(id)
+        with point:
+            await store.add(id, KEPT)
+            returned = True
+        assert await store.read(id) == KEPT * returned
+
+    async with place.store() as store:
+        await store.add("c", KEPT)
+        assert await cancellation_sweep(scenario) > 1
 
 
 async def test_a_full_postgres_disk_leaves_the_undo_to_recovery(postgres, world):
