@@ -3,6 +3,8 @@
 import base64
 from typing import Any
 
+import msgspec
+
 from .._vocabulary.extras import needs_extra
 from .._vocabulary.messages import Document, Image, InputPart
 
@@ -13,10 +15,17 @@ with needs_extra("mcp"):
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
+def _decode(encoded: str) -> bytes:
+    try:
+        return msgspec.convert(encoded, bytes)  # Three times as fast, but it takes no line breaks.
+    except msgspec.ValidationError:
+        return base64.b64decode(encoded)
+
+
 def _file(encoded: str, media_type: str | None) -> InputPart:
     kind = (media_type or "unknown").partition(";")[0].strip().lower()
     try:
-        data = base64.b64decode(encoded)
+        data = _decode(encoded)
     except ValueError:
         return f"[a damaged file of type {kind}]"
     if kind in _IMAGE_TYPES:

@@ -1,8 +1,7 @@
 """Reads requests. All that a client can add to a conversation is one message from the user."""
 
-import binascii
-from base64 import b64decode
 from contextlib import aclosing
+from io import BytesIO
 from typing import Annotated, Any, TypeVar
 
 import anyio
@@ -47,17 +46,17 @@ async def read_body(request: Request, shape: type[T], limit: int) -> T:
     declared = request.headers.get("content-length", "")
     if declared.isdecimal() and int(declared) > limit:
         raise too_large
-    body = bytearray()
+    body = BytesIO()
     with anyio.move_on_after(BODY_SECONDS) as patience:
         async with aclosing(request.stream()) as chunks:
             async for chunk in chunks:
-                body += chunk
-                if len(body) > limit:
+                body.write(chunk)
+                if body.tell() > limit:
                     raise too_large
     if patience.cancelled_caught:
         raise Refusal(408, "too_slow", f"The body did not arrive in {BODY_SECONDS} s.")
     try:
-        data = loads(bytes(body))
+        data = loads(body.getvalue())
     except ValueError as error:
         raise bad_request(f"The body is not JSON: {error}") from None
     return check(data, shape)
@@ -72,9 +71,9 @@ def last_from_user(messages: list[dict[str, Any]]) -> dict[str, Any]:
 
 def attachment(base64: str, media_type: str) -> InputPart:
     try:
-        data = b64decode(base64, validate=True)
+        data = msgspec.convert(base64, bytes)
         return (Image if media_type.startswith("image/") else Document)(data, media_type)
-    except (binascii.Error, ValueError):
+    except (msgspec.ValidationError, ValueError):
         raise bad_request("A file needs base64 data and a media type.") from None
 
 
