@@ -1,5 +1,6 @@
 """Agents and services as an MCP server."""
 
+import asyncio
 import json
 import os
 import signal
@@ -13,11 +14,16 @@ import trio
 
 pytest.importorskip("mcp.client")
 
+from mcp import Client
+
+from tests.asyncio_bridge.support import BOOK, Seats, in_asyncio
+from tests.durable.world import World, booking, by_round, die_during
 from tests.mcp import travel_agent
 from tests.mcp.connect import in_memory, listening
 from tests.mcp.travel_agent import Travel
 from tests.support.parking import parking_agent
 from trio_agents import (
+    Agent,
     BlockingComponentError,
     DefinitionError,
     Dependencies,
@@ -27,9 +33,10 @@ from trio_agents import (
     VisibleToolError,
     prompt,
 )
+from trio_agents.asyncio import AsyncioAgent
 from trio_agents.mcp import MCPServerError, MCPTools, Progress, mcp_server
 from trio_agents.stores import SQLiteStore
-from trio_agents.testing import Pause, cancellation_sweep
+from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep
 
 GO = {"prompt": "Go"}
 
@@ -205,3 +212,38 @@ def test_sigterm_undoes_and_returns_while_stdin_is_open(tmp_path):
         process.send_signal(signal.SIGTERM)
         assert process.wait(60) == 0
     assert report.read_text() == "booked True, left []"
+
+
+@pytest.mark.parametrize("offered", ["agent", "service", "method"])
+async def test_dead_calls_are_undone_before_any_request(tmp_path, offered):
+    world, path = World(tmp_path / "ledger"), tmp_path / "db"
+    dying = Agent(by_round(booking("a"), Pause(600)), tools=[world.book], store=SQLiteStore(path))
+    async with die_during(dying):
+        pass
+    world.ledger.unlink()
+    async with SQLiteStore(path) as store:
+        agent = world.trip(store)
+        desk = agent.implement(Desk)
+        source = {"agent": agent, "service": desk, "method": desk.plan}[offered]
+        async with in_memory(mcp_server(source)):
+            assert [item for item, _ in world.lines("unbook")] == ["a"]
+
+
+@in_asyncio
+async def test_on_asyncio_a_call_reports_progress_and_is_undone():
+    seats, told = Seats(), asyncio.Event()
+    agent = AsyncioAgent(ScriptedModel(BOOK, Pause(600), "Hello."), tools=[seats.book])
+
+    async def on_progress(*progress):
+        told.set()
+
+    async with Client(mcp_server(agent)) as client:
+        call = asyncio.create_task(client.call_tool("ask", GO, progress_callback=on_progress))
+        await told.wait()
+        while len(agent.agent.model.requests) < 2:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+        call.cancel()
+        await asyncio.wait([call])
+        await seats.undoing.wait()
+        assert (await client.call_tool("ask", GO)).content[0].text == "Hello."
+    assert seats.undone == ["a"]

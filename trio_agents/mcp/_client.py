@@ -11,6 +11,7 @@ from .._tools.context import ToolContext
 from .._tools.tool import AnyTool, Tool, ToolOptions
 from .._vocabulary.errors import DefinitionError, VisibleToolError
 from .._vocabulary.extras import needs_extra
+from .._vocabulary.json import dumps, loads
 from .._vocabulary.results import Invocation
 from . import _transports
 from ._connection import Connection, MCPServerError, Progress, Transport
@@ -165,9 +166,11 @@ class MCPTools:
         on_progress: Callable[[Progress], Awaitable[None]] | None = None,
     ) -> Any:
         """Call any of the server's tools. An error that it reports is a `VisibleToolError`."""
+        # Half a surrogate pair, which models do send, would end the SDK's connection.
+        mended = loads(dumps(dict(arguments or {})))
 
         async def send(client: Client, report: ProgressFnT) -> types.CallToolResult:
-            return await client.call_tool(name, dict(arguments or {}), progress_callback=report)
+            return await client.call_tool(name, mended, progress_callback=report)
 
         try:
             result = await self._connection.request(send, on_progress)

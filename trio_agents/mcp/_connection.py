@@ -15,6 +15,7 @@ from attrs import frozen
 from .._runtime.outcome import leaves
 from .._vocabulary.errors import ToolError, UsageError
 from .._vocabulary.extras import needs_extra
+from ._lines import TooLarge
 
 with needs_extra("mcp"):
     from mcp import Client
@@ -63,6 +64,7 @@ class Connection:
         self._life: trio.CancelScope | None = None
         self._live: tuple[Client, trio.Nursery] | None = None
         self._failure: BaseException | None = None
+        self._waiting: set[Callable[[Exception], None]] = set()
 
     async def open(self) -> None:
         if self._life is not None:
@@ -83,7 +85,9 @@ class Connection:
     async def _hold(self, life: trio.CancelScope, settled: trio.Event) -> None:
         try:
             with life:
-                client = Client(self._transport(), validate_tool_results=False)
+                client = Client(
+                    self._transport(), validate_tool_results=False, message_handler=self._notice
+                )
                 async with client, trio.open_nursery() as requests:
                     self._live = client, requests
                     settled.set()
@@ -95,6 +99,15 @@ class Connection:
             self._failure = next((e for e in leaves(error) if isinstance(e, Exception)), None)
         settled.set()
         self._ended.set()
+
+    async def _notice(self, message: object) -> None:
+        if not isinstance(message, TooLarge):
+            return
+        for give_up in self._waiting:  # It was not read, so it may be any request's reply.
+            give_up(message)
+        if self._live is None and self._life is not None:  # Or the reply to the handshake.
+            self._failure = message
+            self._life.cancel()
 
     async def close(self) -> None:
         """Wait until the server's process has ended, even under cancellation."""
@@ -134,17 +147,26 @@ class Connection:
                 except Exception as error:
                     failure = error
 
+        def give_up(error: Exception) -> None:
+            nonlocal failure
+            failure = error
+            scope.cancel()
+
         copy_context().run(lambda: requests.start_soon(ask))
+        self._waiting.add(give_up)
         try:
             with received:
                 async for progress in received:
                     if on_progress is not None:
                         await on_progress(progress)
         finally:
+            self._waiting.remove(give_up)
             scope.cancel()
         if results:
             return results[0]
-        raise self._silent() if scope.cancelled_caught else self._explain(failure or self._failure)
+        if failure is None and scope.cancelled_caught:
+            raise self._silent()
+        raise self._explain(failure or self._failure)
 
     def _silent(self) -> MCPServerError:
         return MCPServerError(f"the MCP server {self.label} was silent for {self._timeout:g} s")

@@ -61,3 +61,9 @@ def tools_of(source: object, description: str | None, dependencies: object) -> l
             f"an MCP server offers agents, services and their methods, not {name_of(source)}"
         )
     return [_method_tool(method, dependencies) for method in methods]
+
+
+def agent_of(source: object) -> Agent | None:
+    """The agent that a source's calls go to, if it can be told."""
+    found = getattr(getattr(source, "__self__", source), "_agent", source)
+    return found if isinstance(found, Agent) else None

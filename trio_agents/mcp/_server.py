@@ -3,11 +3,15 @@
 import itertools
 import os
 import signal
-from collections.abc import Awaitable, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Self, cast
 
 import trio
 
+from .._front.startup import recover_at_start
 from .._front.streams import EventStream, TextStream
 from .._tools.toolbox import Toolbox
 from .._vocabulary import errors
@@ -17,13 +21,18 @@ from .._vocabulary.json import dumps, loads
 from .._vocabulary.listening import logger
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.results import Result
-from ._exposed import tools_of
+from ..asyncio import AsyncioAgent
+from ..asyncio._either_loop import from_trio, on_trio
+from ._exposed import agent_of, tools_of
+from ._lines import Lines, TooLarge
 
 with needs_extra("mcp"):
     from mcp import MCPError, types
     from mcp.server.context import ServerRequestContext
     from mcp.server.lowlevel import Server
     from mcp.server.stdio import stdio_server
+
+_READ_BYTES = 256 * 1024
 
 
 def mcp_server(
@@ -34,17 +43,24 @@ def mcp_server(
 ) -> Server[Any]:
     """An SDK server whose tools are these agents, services, or single methods of services.
 
-    A client's cancellation or disconnect undoes its call. `description` tells clients what an
-    agent is for. Every call gets `dependencies`, which no client sees or sets.
+    It undoes dead calls as it starts, and a call whose client cancels or leaves. `description`
+    tells clients what an agent is for. Every call gets `dependencies`, hidden from clients.
     """
     if not sources:
         raise errors.DefinitionError("an MCP server needs an agent or a service")
+    sources = tuple([it.agent if isinstance(it, AsyncioAgent) else it for it in sources])
     tools = [tool for source in sources for tool in tools_of(source, description, dependencies)]
     toolbox = Toolbox(tools, has_approver=False)
     listed = [
         types.Tool(name=spec.name, description=spec.description, input_schema=dict(spec.parameters))
         for spec in toolbox.specs
     ]
+
+    @asynccontextmanager
+    async def lifespan(server: object) -> AsyncIterator[None]:
+        agents = dict.fromkeys(filter(None, map(agent_of, sources)))
+        await on_trio(recover_at_start, agents, dependencies)
+        yield
 
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=listed)
@@ -55,15 +71,23 @@ def mcp_server(
         try:
             tool = toolbox.find(params.name)
             arguments = tool.convert(ToolCall("", tool.name, params.arguments or {}))
-            output = await _finish(tool.invoke(arguments, None), context.session.report_progress)
+            report = from_trio(context.session.report_progress)
+            output = await on_trio(_finish, partial(tool.invoke, arguments, None), report)
         except Exception as error:
             return _failure(params.name, error)
         return _success(output.output if isinstance(output, Result) else output)
 
-    return Server(name, instructions=description, on_list_tools=list_tools, on_call_tool=call_tool)
+    return Server(
+        name,
+        instructions=description,
+        lifespan=lifespan,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
 
 
-async def _finish(call: Any, report: Callable[[float, None, str], Awaitable[None]]) -> Any:
+async def _finish(begin: Callable[[], Any], report: Callable[..., Awaitable[None]]) -> Any:
+    call = begin()
     if not isinstance(call, EventStream | TextStream):
         return await call
     steps = itertools.count(1)
@@ -104,10 +128,11 @@ def _failure(name: str, error: Exception) -> types.CallToolResult:
 
 
 class _Requests:
-    """The lines of stdin. The SDK's own reader cannot be cancelled while it waits for one."""
+    """The lines of stdin. The SDK's own reader has no cap, and cannot be cancelled as it waits."""
 
     def __init__(self) -> None:
-        self._file = os.fdopen(os.dup(0), encoding="utf-8", errors="replace", closefd=False)
+        self._stdin, self._lines = os.dup(0), Lines()
+        self._ready: deque[bytes | TooLarge] = deque()
         with open(os.devnull) as nothing:
             os.dup2(nothing.fileno(), 0)  # A tool's child process must not take a request.
 
@@ -115,9 +140,19 @@ class _Requests:
         return self
 
     async def __anext__(self) -> str:
-        if line := await trio.to_thread.run_sync(self._file.readline, abandon_on_cancel=True):
-            return line
-        raise StopAsyncIteration
+        while True:
+            if not self._ready:
+                read = partial(os.read, self._stdin, _READ_BYTES)
+                data = await trio.to_thread.run_sync(read, abandon_on_cancel=True)
+                self._ready += self._lines.feed(data or b"\n")
+                if not (data or self._ready):
+                    raise StopAsyncIteration
+            elif isinstance(line := self._ready.popleft(), TooLarge):
+                # Its id is unknown, so the only refusal that the client will hear is the end.
+                logger.error("the MCP server is closing, as %s", line)
+                raise StopAsyncIteration
+            else:
+                return line.decode(errors="replace")
 
 
 async def serve_stdio(server: Server[Any]) -> None:

@@ -1,7 +1,9 @@
 """The two ways to reach a server."""
 
+import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
+from io import BytesIO
 from os import PathLike, fspath
 from pathlib import Path
 from typing import IO, Any
@@ -10,7 +12,9 @@ import trio
 
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.extras import needs_extra
+from ._child import child
 from ._connection import Transport
+from ._lines import MAX_MESSAGE_BYTES, TooLarge
 
 with needs_extra("mcp"):
     import httpx2
@@ -19,8 +23,6 @@ with needs_extra("mcp"):
 
 StrPath = str | PathLike[str]
 
-# The SDK's own limit, 1 MiB, is less than a screenshot.
-MAX_EVENT_BYTES = 64 * 1024 * 1024
 # The SDK would report these as if the tool itself had answered with an error.
 _REFUSED = (401, 403)
 _NOT_FROM_THE_SERVER = (429, 502, 503, 504)
@@ -43,7 +45,23 @@ def stdio(
         cwd=None if cwd is None else fspath(cwd),
     )
     log: Any = stderr  # It goes straight to `open_process`.
-    return Path(command).name, lambda: stdio_client(parameters, log)
+    # On Windows the SDK finds the program, and ends its children through a job object.
+    connect = stdio_client if sys.platform == "win32" else child
+    return Path(command).name, lambda: connect(parameters, log)
+
+
+async def _read_within_cap(response: httpx2.Response) -> None:
+    """Replace the body with its decoded bytes, as a small compressed one can be huge."""
+    coded = httpx2.Response(200, headers=response.headers, stream=response.stream)
+    body = BytesIO()
+    chunks: Any = coded.aiter_bytes()
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            body.write(chunk)
+            if body.tell() > MAX_MESSAGE_BYTES:
+                raise httpx2.TransportError(str(TooLarge()))
+    response.headers.pop("content-encoding", None)
+    response.stream = httpx2.ByteStream(body.getvalue())
 
 
 def http(
@@ -66,6 +84,8 @@ def http(
     async def check(response: httpx2.Response) -> None:
         if response.request.method == "POST" and response.status_code in failures:
             raise httpx2.TransportError(f"HTTP {response.status_code} {response.reason_phrase}")
+        if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
+            await _read_within_cap(response)
 
     def make_client() -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
@@ -83,7 +103,7 @@ def http(
             streamable_http_client(
                 url,
                 http_client=client,
-                max_sse_event_size=MAX_EVENT_BYTES,
+                max_sse_event_size=MAX_MESSAGE_BYTES,
                 keep_open_on_network_error=True,
             ) as streams,
         ):

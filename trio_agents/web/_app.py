@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequen
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from importlib.resources import files
-from typing import Any, TypeVar
+from typing import Any
 
 import trio
 from starlette.exceptions import HTTPException
@@ -18,7 +18,8 @@ from .._front.agent import Agent
 from .._front.blocking import in_trio
 from .._vocabulary import messages
 from .._vocabulary.errors import DefinitionError
-from ..asyncio import AsyncioAgent, on_asyncio, run_in_trio
+from ..asyncio import AsyncioAgent
+from ..asyncio._either_loop import from_trio, on_trio
 from ._access import Auth, Gate, User, stored_as
 from ._ag_ui import AGUIBody, AGUINarrator
 from ._ai_sdk import AISDKBody, AISDKNarrator
@@ -26,8 +27,6 @@ from ._calls import Calls, Options
 from ._failures import Refusal, json_response, report
 from ._narrator import Narrator
 from ._questions import ApprovalBody, ConversationBody, RunBody, read_body
-
-T = TypeVar("T")
 
 _PAGE = {
     "/": ("index.html", "text/html"),
@@ -122,12 +121,12 @@ class AgentApp:
 
     async def shut_down(self) -> None:
         """Answer new calls with a 503, stop those that run, and wait until they are undone."""
-        await _on_trio(self._calls.stop_all)
+        await on_trio(self._calls.stop_all)
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Undoes dead calls at the start, and running ones at the end. A mount passes it on."""
-        await _on_trio(self._calls.start)
+        await on_trio(self._calls.start)
         yield
         await self.shut_down()
 
@@ -143,7 +142,7 @@ class AgentApp:
 
     async def _run(self, request: Request, user: User, send: Send) -> Response:
         question = (await read_body(request, RunBody, self._max_body)).question()
-        return await _on_trio(self._calls.answer, user, question, _from_trio(request.receive))
+        return await on_trio(self._calls.answer, user, question, from_trio(request.receive))
 
     async def _stream(
         self,
@@ -154,21 +153,21 @@ class AgentApp:
         send: Send,
     ) -> None:
         narrator = protocol((await read_body(request, shape, self._max_body)).question())
-        receive = _from_trio(request.receive)
-        await _on_trio(self._calls.stream, user, narrator, receive, _from_trio(send))
+        receive = from_trio(request.receive)
+        await on_trio(self._calls.stream, user, narrator, receive, from_trio(send))
 
     async def _stop(self, request: Request, user: User, send: Send) -> Response:
         body = await read_body(request, ConversationBody, self._max_body)
-        return json_response({"stopped": await _on_trio(self._calls.stop, user, body.conversation)})
+        return json_response({"stopped": await on_trio(self._calls.stop, user, body.conversation)})
 
     async def _approve(self, request: Request, user: User, send: Send) -> Response:
         body = await read_body(request, ApprovalBody, self._max_body)
-        await _on_trio(self._calls.approve, user, body.approval, body.allow)
+        await on_trio(self._calls.approve, user, body.approval, body.allow)
         return json_response({})
 
     async def _history(self, request: Request, user: User, send: Send) -> Response:
         body = await read_body(request, ConversationBody, self._max_body)
-        stored = await _on_trio(self.agent.store.read, stored_as(user, body.conversation))
+        stored = await on_trio(self.agent.store.read, stored_as(user, body.conversation))
         return json_response({"agent": self.agent.name, "messages": _for_display(stored)})
 
 
@@ -221,14 +220,6 @@ class _Exchange:
     async def _discard(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-
-
-async def _on_trio(function: Callable[..., Awaitable[T]], *args: object) -> T:
-    return await (function(*args) if in_trio() else run_in_trio(function, *args))
-
-
-def _from_trio(function: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
-    return function if in_trio() else on_asyncio(function)
 
 
 def _for_display(stored: Sequence[messages.Message]) -> list[dict[str, Any]]:

@@ -12,11 +12,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Send
 
 from .._front.agent import Agent, CallOptions
+from .._front.startup import recover_at_start
 from .._front.streams import EventStream
 from .._runtime.reader import channel_of
 from .._tools.approval import Allow, ApprovalRequest, Deny
-from .._vocabulary.errors import SlowConsumerError, StoreError
-from .._vocabulary.listening import logger
+from .._vocabulary.errors import SlowConsumerError
 from .._vocabulary.results import Result
 from ._access import User, stored_as
 from ._failures import Refusal, json_response, report
@@ -26,8 +26,6 @@ from ._questions import Question
 # A write costs far more than a token, and an eye cannot follow more than 20 a second.
 _PACE = 0.05
 _MAX_UNSENT = 256 * 1024
-# Servers give up on an app that takes long to start.
-_RECOVERY_SECONDS = 20
 _STREAM_HEADERS = {
     "content-type": "text/event-stream; charset=utf-8",
     "cache-control": "no-store, no-transform",
@@ -72,7 +70,7 @@ class LiveCall:
         answer, answers = trio.open_memory_channel[bool](1)
         self.approvals[id] = answer.send_nowait
         try:
-            await self.stream._entered().emit(ApprovalAsked(request.call, id))
+            await channel_of(self.stream).send([ApprovalAsked(request.call, id)])
             with trio.move_on_after(self._approval_timeout):
                 return Allow() if await answers.receive() else Deny()
             return Deny("Nobody answered in time.")
@@ -101,13 +99,8 @@ class Calls:
         self._live: set[LiveCall] = set()
 
     async def start(self) -> None:
-        """Undo the calls that died with an earlier process. The first call does what is left."""
         self.closing = False
-        try:
-            with trio.move_on_after(_RECOVERY_SECONDS):
-                await self._agent.recover()
-        except StoreError as error:
-            logger.error("recovery failed, and is tried again at the first call: %s", error)
+        await recover_at_start([self._agent])
 
     @contextmanager
     def _admit(self, user: User, question: Question) -> Iterator[LiveCall]:

@@ -1,0 +1,118 @@
+"""What a server may send: messages past the cap, and lines that are not quite JSON-RPC."""
+
+import gzip
+import json
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+pytest.importorskip("mcp.client")
+
+from tests.mcp import travel_agent
+from tests.mcp.airline import COMMAND, Airline
+from tests.mcp.connect import listening
+from trio_agents import Agent, CompensationError
+from trio_agents.mcp import MCPServerError, MCPTools, _lines, _transports
+from trio_agents.testing import ScriptedModel, tool_call
+
+TOO_LARGE = "a message was larger than"
+# It answers each tool call with its argument `reply`, where ID stands for the request's.
+RAW = """
+import json, sys
+hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "", "version": ""}}
+for request in map(json.loads, sys.stdin):
+    if request["method"] == "tools/call":
+        reply = request["params"]["arguments"]["reply"].encode("latin-1")
+        sys.stdout.buffer.write(reply.replace(b"ID", str(request["id"]).encode()))
+    elif "id" in request:
+        error = {"error": {"code": -32601, "message": ""}}
+        reply = {"result": hello} if request["method"] == "initialize" else error
+        print(json.dumps({"jsonrpc": "2.0", "id": request["id"], **reply}))
+    sys.stdout.flush()
+"""  # noqa: E501
+REPLY = '{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"%s"}]}}'
+
+
+@pytest.fixture
+def small_cap(monkeypatch):
+    for module in (_lines, _transports):
+        monkeypatch.setattr(module, "MAX_MESSAGE_BYTES", 1_000_000)
+
+
+@given(st.lists(st.text("ab \r\n").map(str.encode)))
+def test_lines_do_not_depend_on_how_reads_cut_them(reads):
+    lines = _lines.Lines()
+    found = [line for data in reads for line in lines.feed(data)]
+    assert found == [line + b"\n" for line in b"".join(reads).split(b"\n")[:-1] if line.strip()]
+
+
+async def test_a_reply_past_the_cap_is_lost_and_the_server_stays_usable(small_cap):
+    async with MCPTools.stdio(*COMMAND) as server:
+        with pytest.raises(MCPServerError, match=TOO_LARGE):
+            await server.call("picture")
+        assert await server.call("seats") == "seats: []"
+        server.compensate("picture")(lambda result: None)
+        with pytest.raises(CompensationError, match="in doubt"):
+            await Agent(ScriptedModel(tool_call("picture")), tools=[server]).run("Go")
+
+
+async def test_an_endless_line_is_refused_while_connecting():
+    flood = "import os\nwhile True: os.write(1, b'x' * 65536)"
+    with pytest.raises(MCPServerError, match=f"{TOO_LARGE} 67,108,864 bytes"):
+        await MCPTools.stdio(sys.executable, "-c", flood, timeout=50).__aenter__()
+
+
+async def test_untidy_output(caplog):
+    async with MCPTools.stdio(sys.executable, "-c", RAW) as server:
+        for reply, text in [
+            (f"Starting up...\n\n{REPLY % 'a'}\r\n", "a"),
+            (REPLY % "caf\xe9" + "\n", "caf\ufffd"),
+            (REPLY % "\\ud83d" + "\n", "\ud83d"),
+        ]:
+            assert await server.call("say", {"reply": reply}) == text
+    assert caplog.text.count("is not JSON-RPC") == 1
+
+
+async def test_half_a_surrogate_pair_in_arguments_breaks_no_connection():
+    async with listening(Airline().server) as url:
+        for connection in (MCPTools.stdio(*COMMAND), MCPTools.http(url)):
+            async with connection as server:
+                assert await server.call("book", {"flight": "\ud83d"}) == {"seat": "\ufffd"}
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+async def test_a_json_reply_past_the_cap(small_cap, compressed):
+    inner = Airline().server.streamable_http_app(json_response=True)
+
+    async def app(scope, receive, send):
+        async def compress(message):
+            if message["type"] == "http.response.start":
+                headers = [it for it in message["headers"] if it[0] != b"content-length"]
+                message["headers"] = [*headers, (b"content-encoding", b"gzip")]
+            elif message.get("body"):
+                message["body"] = gzip.compress(message["body"])
+            await send(message)
+
+        await inner(scope, receive, compress if compressed else send)
+
+    served = SimpleNamespace(streamable_http_app=lambda: app)
+    async with listening(served) as url, MCPTools.http(url) as server:
+        with pytest.raises(MCPServerError, match=TOO_LARGE):
+            await server.call("picture")
+        assert await server.call("seats") == "seats: []"
+
+
+def test_our_server_closes_on_a_request_past_the_cap(tmp_path):
+    ping = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "ping"}).encode()
+    command = [sys.executable, travel_agent.__file__, tmp_path / "report"]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, **pipes) as process:
+        os.write(process.stdin.fileno(), ping + b"\r\n")
+        assert json.loads(process.stdout.readline())["id"] == 1
+        _, log = process.communicate(b"x" * 2 * _lines.MAX_MESSAGE_BYTES, timeout=60)
+    assert TOO_LARGE in log.decode() and process.returncode == 0

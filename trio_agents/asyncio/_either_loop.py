@@ -1,0 +1,19 @@
+"""For a server's handlers, which run on Trio or on asyncio as the server does."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from .._front.blocking import in_trio
+from ._to_asyncio import on_asyncio
+from ._to_trio import run_in_trio
+
+T = TypeVar("T")
+
+
+async def on_trio(function: Callable[..., Awaitable[T]], *args: object) -> T:
+    return await (function(*args) if in_trio() else run_in_trio(function, *args))
+
+
+def from_trio(function: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+    """One of the server's own functions, for what runs in `on_trio` to call."""
+    return function if in_trio() else on_asyncio(function)
