@@ -1,14 +1,26 @@
-"""CPU per chunk beside LangChain's runnables. Needs langchain-core and uvloop."""
+"""CPU per chunk beside LangChain's runnables. `python pipelines.py [ROW ...]`
+
+Needs langchain-core and uvloop.
+"""
 
 import asyncio
+import sys
 from contextlib import nullcontext
 from functools import partial
 
 import trio
-from _cpu import cpu_seconds, report
+from _cpu import cpu_seconds
 from langchain_core.runnables import RunnableGenerator, RunnableParallel
 
 from trio_agents.pipeline import parallel, step
+
+# How many chunks there are, and whether the source yields to the loop before each.
+INPUTS = {
+    "5,000 chunks in a burst": (5000, False),
+    "500 in a burst": (500, False),
+    "500, one at a time": (500, True),
+    "1": (1, False),
+}
 
 
 async def upper(chunks):
@@ -16,47 +28,59 @@ async def upper(chunks):
         yield chunk.upper()
 
 
-def contestants(ours, theirs, count, branches, paced):
+async def upper_in_a_block(chunks):
+    """The block might hold a cancel scope, so this step needs a task of its own."""
+    with nullcontext():
+        async for chunk in chunks:
+            yield chunk.upper()
+
+
+def shapes():
+    for generator, note in ((upper, ""), (upper_in_a_block, ", a task each")):
+        ours, theirs = step(generator), RunnableGenerator(generator)
+        yield f"Three steps{note}", ours | ours | ours, theirs | theirs | theirs, ["WORD "]
+        yield (
+            f"Three branches{note}",
+            parallel(a=ours, b=ours, c=ours),
+            RunnableParallel(a=theirs, b=theirs, c=theirs),
+            [{key: "WORD "} for key in "abc"],
+        )
+
+
+def contestants(ours, theirs, expected, count, paced):
     async def source(sleep):
         for _ in range(count):
             if paced:
                 await sleep(0)
             yield "word "
 
+    def check(chunks):
+        assert len(chunks) == count * len(expected)
+        assert chunks[-1] in expected
+
     async def with_ours():
         async with ours.transform(source(trio.sleep)) as chunks:
-            assert len([chunk async for chunk in chunks]) == count * branches
+            check([chunk async for chunk in chunks])
 
     async def with_theirs():
-        chunks = theirs.atransform(source(asyncio.sleep))
-        assert len([chunk async for chunk in chunks]) == count * branches
-
-    async def with_nothing():
-        assert len([chunk async for chunk in source(trio.sleep)]) == count
+        check([chunk async for chunk in theirs.atransform(source(asyncio.sleep))])
 
     jobs = {"trio_agents": with_ours, "LangChain": with_theirs}
-    if paced:
-        jobs["trio_agents' source alone"] = with_nothing
     return {name: partial(nullcontext, job) for name, job in jobs.items()}
 
 
-def main():
-    ours, theirs = step(upper), RunnableGenerator(upper)
-    shapes = {
-        "three steps": (ours | ours | ours, theirs | theirs | theirs, 1),
-        "three branches": (
-            parallel(a=ours, b=ours, c=ours),
-            RunnableParallel(a=theirs, b=theirs, c=theirs),
-            3,
-        ),
-    }
-    for name, (our_shape, their_shape, branches) in shapes.items():
-        for count, paced in [(1, False), (500, False), (5000, False), (500, True)]:
-            entrants = contestants(our_shape, their_shape, count, branches, paced)
-            title = f"{name}, {count} chunks{', the source waits before each' * paced}"
-            seconds = cpu_seconds(entrants, times=max(1, 50 // count))
-            report(title, seconds, 1e6 / count, "µs a chunk")
+def main(*chosen):
+    print("| Shape | Input | trio_agents | LangChain | Ratio |\n| --- | --- | --- | --- | --- |")
+    for shape, *details in shapes():
+        for title, (count, paced) in INPUTS.items():
+            row = f"| {shape} | {title} |"
+            if not chosen or any(word in row for word in chosen):
+                entrants = contestants(*details, count, paced)
+                times = min(200, 5000 // count)
+                seconds = cpu_seconds(entrants, times=times, repeat=5).values()
+                ours, theirs = (1e6 * each / count for each in seconds)
+                print(f"{row} {ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

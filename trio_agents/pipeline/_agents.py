@@ -25,7 +25,8 @@ from .._vocabulary.json import dumps, loads
 from .._vocabulary.messages import Message, SystemMessage, ToolCall, UserMessage
 from .._vocabulary.requests import ChatRequest, ChatResponse, ModelSettings
 from .._vocabulary.results import Result
-from ._pipe import Pipe
+from ._chunks import gather
+from ._pipe import Pipe, Sink
 from ._run import Flow, PipelineCall
 
 
@@ -52,8 +53,8 @@ def model_flow(
 ) -> Flow:
     full = full_model(model)
 
-    async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
-        request = await source.gather()
+    async def flow(call: PipelineCall, source: Pipe, out: Sink) -> None:
+        request = await gather(source)
         if not isinstance(request, ChatRequest):
             request = ChatRequest(_as_messages(request))
         if settings is not None:
@@ -91,8 +92,8 @@ def agent_flow(agent: Agent, *, output: object = str, **fixed: Unpack[CallOption
         fixed["history"] = tuple(history)
     agent.stream("", output=output, **fixed)  # It is cold, and refuses bad options now.
 
-    async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
-        *earlier, prompt = _as_messages(await source.gather())
+    async def flow(call: PipelineCall, source: Pipe, out: Sink) -> None:
+        *earlier, prompt = _as_messages(await gather(source))
         if not isinstance(prompt, UserMessage):
             raise UsageError("the messages for an agent must end with a UserMessage")
         options: CallOptions = {"dependencies": call.invocation.dependencies}
@@ -110,7 +111,7 @@ def agent_flow(agent: Agent, *, output: object = str, **fixed: Unpack[CallOption
         async with agent.stream_text(prompt, **options) as pieces:
             with trio.CancelScope() as reading:
                 # Later steps have used its text, so what it did stands or falls with them.
-                out.on_abandon = reading.cancel
+                out.when_abandoned(reading.cancel)
                 async for piece in pieces:
                     if out.put(piece):
                         await out.room()
@@ -152,8 +153,8 @@ def tool_flow(tool: AnyTool, *, approver: Approver | None = None) -> Flow:
             raise ToolError(f"{tool.name} did not run: {run.true_result().text}")
         return Result(run.result, call.observer.usage, (), "stop", (run.execution(),))
 
-    async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
-        value = plain(await source.gather())
+    async def flow(call: PipelineCall, source: Pipe, out: Sink) -> None:
+        value = plain(await gather(source))
         named = isinstance(value, Mapping) and (len(parameters) != 1 or value.keys() <= parameters)
         if not named and len(parameters) > 1:
             raise UsageError(f"the tool {tool.name} takes a dict of its arguments: {[*parameters]}")

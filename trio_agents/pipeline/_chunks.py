@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import AsyncIterable, Iterable
 from functools import reduce
 from itertools import chain
 from typing import Any, Literal, Self, TypeVar, final
@@ -97,12 +97,22 @@ def total(chunks: Iterable[T]) -> T:
     return whole
 
 
+async def gather(chunks: AsyncIterable[Any]) -> Any:
+    """The sum of all the chunks, for a step that needs its whole input."""
+    so_far = Sum()
+    async for chunk in chunks:
+        so_far.add(chunk)
+    return so_far.value()
+
+
 def weight(chunk: Any) -> int:
     """The characters or bytes in a chunk, where they are plain to see."""
-    if type(chunk) is str or type(chunk) is bytes:
-        return len(chunk)
-    if type(chunk) is Keyed:
-        return sum(map(weight, chunk.values()))
-    if type(chunk) is list and len(chunk) == 1:
+    kind = type(chunk)
+    if kind is Keyed:
+        size = 0
+        for value in chunk.values():
+            size += len(value) if type(value) is str else weight(value)
+        return size
+    if kind is list and len(chunk) == 1:
         return len(chunk[0]) if type(chunk[0]) is str else 0
-    return 0
+    return len(chunk) if kind is str or kind is bytes else 0

@@ -19,10 +19,23 @@ from .._typing.inspection import (
     unalias,
 )
 from .._vocabulary.errors import DefinitionError
-from ._pipe import Pipe
+from ._chunks import gather
+from ._pipe import Pipe, Sink
+from ._relay import Converter, is_converter, may_flood
 from ._run import Flow, PipelineCall
 
 _CHUNK_TYPES = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
+
+
+class Converting:
+    """A flow that needs no task of its own, as a `Relay` can run it."""
+
+    def __init__(self, converter: Converter) -> None:
+        self.converter = converter
+        self.may_flood = may_flood(converter)
+
+    async def __call__(self, call: PipelineCall, source: Pipe, out: Sink) -> None:
+        await pour(self.converter(source), out)
 
 
 def function_flow(function: Callable[..., Any]) -> Flow:
@@ -31,10 +44,12 @@ def function_flow(function: Callable[..., Any]) -> Flow:
         raise DefinitionError(f"the generator {name_of(function)} would block; make it async def")
     is_generator = inspect.isasyncgenfunction(defining)
     takes_chunks = _takes_chunks(function, unannotated=is_generator)
+    if takes_chunks and is_converter(function):
+        return Converting(function)
     on_loop = is_generator or is_async(function)
 
-    async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
-        argument = source if takes_chunks else await source.gather()
+    async def flow(call: PipelineCall, source: Pipe, out: Sink) -> None:
+        argument = source if takes_chunks else await gather(source)
         result = function(argument) if on_loop else await _in_thread(call, function, argument)
         if inspect.isawaitable(result):
             result = await result
@@ -99,8 +114,8 @@ async def _in_thread(call: PipelineCall, function: Callable[[Any], Any], argumen
     return results[0]
 
 
-async def pour(chunks: AsyncIterable[Any] | Iterable[Any], out: Pipe) -> None:
-    """Put every chunk in the pipe. A generator is finished, in this task, before this returns."""
+async def pour(chunks: AsyncIterable[Any] | Iterable[Any], out: Sink) -> None:
+    """Put every chunk in the sink. A generator is finished, in this task, before this returns."""
     if not isinstance(chunks, AsyncIterable):
         for chunk in chunks:
             if out.put(chunk):
@@ -113,7 +128,7 @@ async def pour(chunks: AsyncIterable[Any] | Iterable[Any], out: Pipe) -> None:
                 await out.room()
 
 
-async def _drive(generator: AsyncGenerator[Any, None], out: Pipe) -> None:
+async def _drive(generator: AsyncGenerator[Any, None], out: Sink) -> None:
     """A wait for room lies inside the generator's own cancel scopes, so it is told how one ends.
 
     That makes it safe to yield from inside a nursery, a timeout or an agent's stream.

@@ -1,131 +1,169 @@
-"""The bounded buffer between two steps."""
+"""Where a step puts its chunks, and the bounded buffer before a step that has a task."""
 
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Self
 
-from trio.lowlevel import ParkingLot, checkpoint, checkpoint_if_cancelled
+from trio import lowlevel
+from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protection
 
 from .._runtime.call import Call
-from ._chunks import Sum, weight
+from ._chunks import weight
 
 CAPACITY = 256
+# However fast the other side is, a task passes through the scheduler after so many chunks.
+TURN = 256
 
 
-def nothing() -> None:
-    """The default for a pipe's callbacks."""
+def _nothing() -> None:
+    pass
 
 
-class Pipe:
-    """Chunks go in one by one and come out in batches, so a burst costs one task switch.
+class Waiters(list[lowlevel.Task]):
+    """Sleeping tasks. A `ParkingLot` would cost a lone chunk as much as all its steps do."""
 
-    A writer puts first and waits afterwards, so cancelling its wait loses no chunk.
-    `on_abandon` is called when the reader wants no more, and `on_failure` when the reader gets
-    to the end after a step has failed, lest it take half an input for a whole one.
+    @enable_ki_protection
+    async def wait(self) -> None:
+        def abort(_: object) -> lowlevel.Abort:
+            self.remove(task)
+            return lowlevel.Abort.SUCCEEDED
+
+        self.append(task := lowlevel.current_task())
+        await lowlevel.wait_task_rescheduled(abort)
+
+    @enable_ki_protection
+    def wake(self) -> None:
+        while self:
+            lowlevel.reschedule(self.pop())
+
+
+class Sink(ABC):
+    """A writer puts first and waits afterwards, so cancelling its wait loses no chunk."""
+
+    def __init__(self) -> None:
+        self.abandoned = False
+        self._on_abandon: Callable[[], object] = _nothing
+
+    @abstractmethod
+    def put(self, chunk: Any) -> bool:
+        """Add a chunk. If this returns true, await `room` before the next."""
+
+    @abstractmethod
+    async def room(self) -> None: ...
+
+    def close(self) -> None:
+        """There are no more chunks. If the call has an error by now, some may be missing."""
+        self._on_abandon = _nothing
+
+    def when_abandoned(self, callback: Callable[[], object]) -> None:
+        """Say how to stop the writer, in place of any earlier way."""
+        self._on_abandon = callback
+        if self.abandoned:
+            callback()
+
+    def abandon(self) -> None:
+        """The reader wants no more."""
+        if not self.abandoned:
+            self.abandoned = True
+            self._on_abandon()
+
+
+class Pipe(Sink):
+    """Holds chunks for a reader, who takes a whole burst in one task switch.
+
+    `on_failure` is called when the reader gets to the end after a step has failed, lest it take
+    half an input for a whole one.
     """
 
-    def __init__(self, call: Call[Any]) -> None:
-        self.on_abandon: Callable[[], object] = nothing
-        self.on_failure: Callable[[], object] = nothing
-        self.watched_as: list[str] = []
-        self.abandoned = False
-        self.batch_weight = 0  # Of what `take` gave last, so that it need not be weighed again.
+    def __init__(self, call: Call[Any], on_failure: Callable[[], object] = _nothing) -> None:
+        super().__init__()
         self._call = call
+        self._on_failure = on_failure
         self._capacity = min(CAPACITY, call.limits.buffer)
         self._max_weight = call.limits.buffer_bytes
         self._waiting: deque[Any] = deque()
-        self._taken: deque[Any] = deque()
-        self._weight = 0
-        self._readers, self._writers = ParkingLot(), ParkingLot()
-        self._reader_waits = self._closed = False
+        self._weight = self._puts = 0
+        # The reader's batch is what waited when it last looked. It weighs the same until all read.
+        self.left_in_batch = self._batch_weight = 0
+        self._readers, self._writers = Waiters(), Waiters()
+        self._closed = False
 
     # For the writer.
 
     def put(self, chunk: Any) -> bool:
-        """Add a chunk. If this returns true, await `room` before the next."""
+        if self.abandoned:
+            return True
         self._waiting.append(chunk)
         self._weight += len(chunk) if type(chunk) is str else weight(chunk)
-        if self.watched_as:
-            self._tell_listeners([chunk])
-        if self._reader_waits:
-            self._wake_reader()
-        return len(self._waiting) >= self._capacity or self._weight >= self._max_weight
+        self._puts += 1
+        if self._readers:
+            self._readers.wake()
+        elif self._puts == 1:
+            self._on_first_chunk()
+        return (
+            len(self._waiting) >= self._capacity
+            or self._weight >= self._max_weight
+            or not self._puts % TURN
+        )
 
-    async def send(self, chunks: Sequence[Any]) -> None:
-        """Add a batch, and wait if that has filled the pipe."""
-        if self.put_all(chunks, sum(map(weight, chunks))):
-            await self.room()
-
-    def put_all(self, chunks: Sequence[Any], their_weight: int) -> bool:
-        self._waiting += chunks
-        self._weight += their_weight
-        if self.watched_as:
-            self._tell_listeners(chunks)
-        if self._reader_waits and chunks:
-            self._wake_reader()
-        return self._is_full()
+    def _on_first_chunk(self) -> None:
+        pass
 
     async def room(self) -> None:
-        while self._is_full() and not self.abandoned:
-            await self._writers.park()
-        if self.abandoned:
-            self._waiting.clear()
-            await checkpoint()
+        await checkpoint()
+        # The newest chunk does not count: it stands for the one in the writer's hand.
+        while len(self._waiting) > 1 and (
+            len(self._waiting) > self._capacity
+            or self._weight - weight(self._waiting[-1]) >= self._max_weight
+        ):
+            await self._wait_for_reader()
+
+    async def _wait_for_reader(self) -> None:
+        await self._writers.wait()
 
     def close(self) -> None:
+        super().close()
         self._closed = True
-        self._wake_reader()
-
-    def _is_full(self) -> bool:
-        return len(self._waiting) >= self._capacity or self._weight >= self._max_weight
-
-    def _tell_listeners(self, chunks: Sequence[Any]) -> None:
-        for chunk in chunks:
-            for name in self.watched_as:
-                self._call.observer.notify("on_step_chunk", name, chunk)
-
-    def _wake_reader(self) -> None:
-        self._reader_waits = False
-        self._readers.unpark_all()
+        self._readers.wake()
 
     # For the reader.
-
-    async def take(self) -> deque[Any]:
-        """All that waits. It is empty only at the end."""
-        while not self._waiting and not self._closed:
-            self._reader_waits = True
-            await self._readers.park()
-        if not self._waiting and self._call.errors:
-            self.on_failure()
-        await checkpoint_if_cancelled()
-        batch, self.batch_weight = self._waiting, self._weight
-        self._waiting, self._weight = deque(), 0
-        if self._writers:
-            self._writers.unpark_all()
-        return batch
-
-    async def gather(self) -> Any:
-        """The sum of all the chunks."""
-        so_far = Sum()
-        while batch := await self.take():
-            for chunk in batch:
-                so_far.add(chunk)
-        return so_far.value()
-
-    def abandon(self) -> None:
-        if not self.abandoned:
-            self.abandoned, self._capacity = True, 0
-            self._waiting.clear()
-            self.on_abandon()
-            self._writers.unpark_all()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Any:
-        if not self._taken:
-            batch = await self.take()
-            self._taken += batch  # Another task of the same step may have been reading too.
-            if not self._taken:
-                raise StopAsyncIteration
-        return self._taken.popleft()
+        if self.left_in_batch % TURN or await self.refill():
+            return self.take()
+        if self._call.errors:
+            self._on_failure()
+        await checkpoint_if_cancelled()
+        raise StopAsyncIteration
+
+    async def refill(self) -> bool:
+        """Wait for a chunk to `take`, or for the end. Only the end may ignore a cancellation."""
+        if self.left_in_batch:
+            await checkpoint()
+        elif self._waiting:
+            await checkpoint_if_cancelled()
+        while not self._waiting:
+            if self._closed:
+                return False
+            await self._readers.wait()
+        return True
+
+    def take(self) -> Any:
+        if not self.left_in_batch:
+            self.left_in_batch, self._batch_weight = len(self._waiting), self._weight
+        self.left_in_batch -= 1
+        if not self.left_in_batch:
+            self._weight -= self._batch_weight
+        if self._writers:
+            self._writers.wake()
+        return self._waiting.popleft()
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._waiting.clear()
+        self.left_in_batch = 0
+        self._writers.wake()

@@ -11,14 +11,16 @@ from .._runtime.call import Call
 from .._runtime.channel import EventChannel
 from .._runtime.limits import DEFAULT_LIMITS, Limits
 from .._runtime.reader import Reader
+from .._vocabulary.errors import SlowConsumerError
 from .._vocabulary.listening import Listener, hooks_of
 from .._vocabulary.results import Result
-from ._pipe import CAPACITY, Pipe
+from ._chunks import gather
+from ._pipe import TURN, Pipe, Sink, Waiters
 
 T_co = TypeVar("T_co", covariant=True)
 
-# A flow is a step's task: it reads the first pipe and writes the second.
-Flow: TypeAlias = Callable[["PipelineCall", Pipe, Pipe], Awaitable[None]]
+# A flow is a step's task: it reads the pipe and writes to the sink.
+Flow: TypeAlias = Callable[["PipelineCall", Pipe, Sink], Awaitable[None]]
 
 
 class PipelineOptions(TypedDict, total=False):
@@ -36,101 +38,149 @@ class PipelineOptions(TypedDict, total=False):
     limits: Limits | None
 
 
-class _ChunkChannel(EventChannel):
-    """Accounts for a batch at a time: each of its chunks counts for an equal share."""
+class _Outlet(Pipe):
+    """The pipe to a stream's reader, who may leave it full only for so long."""
 
-    async def send_batch(self, chunks: list[Any], weight: int) -> None:
-        share, sent = weight // len(chunks) + 1, 0
-        while sent < len(chunks) and not self._sealed:
-            if (room := self._room()) <= 0:
-                await self._wait_for_room()
-                continue
-            fit = (self.limits.buffer_bytes - self._other_bytes) // share or 1
-            part = chunks[sent : sent + min(room, fit, CAPACITY)]
-            sent += len(part)
-            self._sizes += [share] * len(part)
-            self._other_bytes += share * len(part)
-            self._put(part)
+    def __init__(self, call: Call[Any]) -> None:
+        super().__init__(call)
+        self._capacity = call.limits.buffer
+        self._patience = call.limits.slow_consumer_timeout
 
-    def take(self) -> Any:
-        self._other_bytes -= self._sizes.popleft()
-        if self._producer_waits:
-            self._wake_one()
-        return self.ready.popleft()
+    def _on_first_chunk(self) -> None:
+        assert self._call.channel is not None
+        self._call.channel.begin()
+
+    async def _wait_for_reader(self) -> None:
+        with trio.move_on_after(self._patience):
+            return await self._writers.wait()
+        if self._call.errors:
+            self._call.stop()
+        else:
+            message = f"the reader left the stream's buffer full for {self._patience:g} s"
+            self._call.fail(SlowConsumerError(message))
+        await trio.lowlevel.checkpoint()
+
+    def stop_waiting(self) -> None:
+        """Make room for what is still in the other pipes, and never wait for the reader again."""
+        self._capacity += DEFAULT_LIMITS.buffer
+        self._max_weight += DEFAULT_LIMITS.buffer_bytes
+        self._patience = 0
+        self._writers.wake()
+
+
+class _Ending(EventChannel):
+    """A stream's channel carries only the call's end. The chunks go by `outlet`, at less cost."""
+
+    outlet: _Outlet
+
+    def dismiss_reader(self) -> None:
+        super().dismiss_reader()
+        self.outlet.abandon()
 
 
 class PipelineCall(Call[Any]):
-    """Runs each step in a task of its own. `wire` starts them, and gives the last one's pipe."""
+    """`connect` starts the steps that lead to a sink, and gives the one for `feed` to write to."""
 
     def __init__(
-        self, wire: Callable[["PipelineCall"], Pipe], options: PipelineOptions, *, streamed: bool
+        self,
+        connect: Callable[["PipelineCall", Sink], Sink],
+        feed: Callable[[Sink], Awaitable[None]],
+        options: PipelineOptions,
+        *,
+        streamed: bool,
     ) -> None:
         limits = options.get("limits") or DEFAULT_LIMITS
-        self._chunks = _ChunkChannel(limits, text_only=True) if streamed else None
+        ending = _Ending(limits, text_only=True) if streamed else None
         super().__init__(
-            lambda _: self._run_steps(wire),
+            lambda _: self._run_steps(connect, feed),
             limits,
             hooks_of(options.get("listeners", ())),
-            channel=self._chunks,
+            channel=ending,
             conversation=options.get("conversation"),
             dependencies=options.get("dependencies"),
         )
-        self._steps_running = 0
-        self._steps_over = trio.Event()
-
-    async def _run_steps(self, wire: Callable[["PipelineCall"], Pipe]) -> Result[Any]:
-        self._last = last = wire(self)
-        output = None
-        if (channel := self._chunks) is None:
-            output = await last.gather()
+        if ending is None:
+            self._output = Pipe(self)
         else:
-            while batch := await last.take():
-                channel.begin()
-                await channel.send_batch([*batch], last.batch_weight)
-        await self._steps_over.wait()
+            self._output = ending.outlet = _Outlet(self)
+        self._tasks = 0
+        self._tasks_over = Waiters()
+
+    async def _run_steps(
+        self,
+        connect: Callable[["PipelineCall", Sink], Sink],
+        feed: Callable[[Sink], Awaitable[None]],
+    ) -> Result[Any]:
+        first = connect(self, self._output)
+        await self._write(partial(feed, first), first, trio.CancelScope())
+        whole = None if isinstance(self._output, _Outlet) else await gather(self._output)
+        if self._tasks:
+            await self._tasks_over.wait()
         if self.errors:
             raise self.errors[0]
-        return Result(output, self.observer.usage, (), "interrupted" if last.abandoned else "stop")
+        cut_short = self._output.abandoned
+        return Result(whole, self.observer.usage, (), "interrupted" if cut_short else "stop")
 
-    def start(self, flow: Flow, source: Pipe, name: str) -> Pipe:
+    def start(self, flow: Flow, out: Sink, name: str) -> Pipe:
         """Run a flow until it ends, its reader leaves, or its input ends in a failure."""
-        out, scope = Pipe(self), trio.CancelScope()
-        out.on_abandon = source.on_failure = scope.cancel
-        self._steps_running += 1
-        self.spawn(partial(self._run_step, flow, source, out, scope), name)
-        return out
+        scope = trio.CancelScope()
+        source = Pipe(self, on_failure=scope.cancel)
+        work = partial(flow, self, source, out)
+        self.start_task(partial(self._write, work, out, scope, source), name)
+        return source
+
+    def start_task(self, task: Callable[[], Awaitable[None]], name: str) -> None:
+        """Spawn a task that must end before the run does."""
+
+        @enable_ki_protection
+        async def counted() -> None:
+            try:
+                await task()
+            finally:
+                self._tasks -= 1
+                if not self._tasks:
+                    self._tasks_over.wake()
+
+        self._tasks += 1
+        self.spawn(counted, name)
 
     @enable_ki_protection
-    async def _run_step(self, flow: Flow, source: Pipe, out: Pipe, scope: trio.CancelScope) -> None:
+    async def _write(
+        self,
+        work: Callable[[], Awaitable[None]],
+        out: Sink,
+        scope: trio.CancelScope,
+        source: Pipe | None = None,
+    ) -> None:
+        out.when_abandoned(scope.cancel)
         try:
             with scope:
                 await checkpoint_if_cancelled()
-                await _interruptible(flow, self, source, out)
+                await _interruptible(work)
         except BaseException as error:
             self.fail_in_order(error)
-        source.abandon()
+        if source is not None:
+            source.abandon()
         out.close()
-        self._steps_running -= 1
-        if not self._steps_running:
-            self._steps_over.set()
 
     def fail_in_order(self, error: BaseException) -> None:
         """Fail, but first give the chunks before the error `Limits.grace` to reach the stream."""
-        if self._chunks is None or self.stopped or self.errors or not isinstance(error, Exception):
+        output, is_first = self._output, not (self.stopped or self.errors)
+        if not (is_first and isinstance(output, _Outlet) and isinstance(error, Exception)):
             return self.fail(error)
         self.errors.append(error)
-        self._chunks.stop_waiting(self.stop)
+        output.stop_waiting()
         self.stop_after(self.limits.grace)
 
     def stop_and_keep(self) -> None:
         # Stopping would undo the agents that are still running. This has them finish instead.
-        self._last.abandon()
+        self._output.abandon()
 
 
 @disable_ki_protection
-async def _interruptible(flow: Flow, call: PipelineCall, source: Pipe, out: Pipe) -> None:
+async def _interruptible(work: Callable[[], Awaitable[None]]) -> None:
     """The user's code, which Ctrl-C must be able to break into."""
-    await flow(call, source, out)
+    await work()
 
 
 class ChunkStream(Reader[None], Generic[T_co]):
@@ -140,11 +190,15 @@ class ChunkStream(Reader[None], Generic[T_co]):
     before the commit undoes every step. The stream keeps no chunk, so its `output` is `None`.
     """
 
+    _channel: _Ending
+
     @enable_ki_protection
     async def __anext__(self) -> T_co:
-        if self._channel.ready:
+        outlet = self._channel.outlet
+        if outlet.left_in_batch % TURN:
             await checkpoint_if_cancelled()
-        elif not await self._refill():
+        elif not await outlet.refill():
+            await self._refill()
             raise StopAsyncIteration
-        chunk: T_co = self._channel.take()
+        chunk: T_co = outlet.take()
         return chunk

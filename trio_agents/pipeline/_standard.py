@@ -1,9 +1,7 @@
 """The steps that come with the library: templates, parsers and `parallel`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
-
-import trio
 
 from .._front.agent import Agent
 from .._models.protocol import Model
@@ -15,10 +13,10 @@ from .._vocabulary.errors import DefinitionError, OutputError, UsageError
 from .._vocabulary.messages import Message, SystemMessage, UserMessage
 from .._vocabulary.templates import Template
 from ._agents import plain
-from ._chunks import ArraySoFar, Keyed, ObjectSoFar
-from ._pipe import Pipe, nothing
-from ._run import PipelineCall
-from ._step import Stage, Step, step
+from ._chunks import ArraySoFar, Keyed, ObjectSoFar, gather
+from ._functions import Converting
+from ._step import Step, step
+from ._wiring import Branching, Stage
 
 
 def template(user: str, *, system: str | None = None) -> Step[Any, list[Message]]:
@@ -26,63 +24,57 @@ def template(user: str, *, system: str | None = None) -> Step[Any, list[Message]
     asks, instructs = Template(user), Template(system or "")
     names = asks.names | instructs.names
 
-    async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
-        given = await source.gather()
+    async def fill(chunks: AsyncIterator[Any]) -> AsyncGenerator[list[Message], None]:
+        given = await gather(chunks)
         if not isinstance(given, Mapping):
             given = dict.fromkeys(names if len(names) == 1 else (), given)
         if missing := names - given.keys():
             raise UsageError(f"the template needs a dict with the keys {sorted(missing)}")
         values = {name: plain(given[name]) for name in names}
         question = UserMessage(asks.render(values))
-        out.put([SystemMessage(instructs.render(values)), question] if system else [question])
+        yield [SystemMessage(instructs.render(values)), question] if system else [question]
 
-    return Step(Stage(flow, ("template",)))
+    return Step(Stage(Converting(fill), ("template",)))
 
 
-def _pieces(chunks: Iterable[Any]) -> list[str]:
-    pieces: list[str] = []
-    for chunk in chunks:
-        if isinstance(chunk, str):
-            pieces.append(chunk)
-        elif type(chunk) is ChatChunk:
-            pieces += [delta for delta in chunk.deltas if type(delta) is str]
-        else:
-            raise UsageError(f"a parser takes text or a model's chunks, not {type(chunk).__name__}")
-    return pieces
+def _pieces(chunk: Any) -> Sequence[str]:
+    if isinstance(chunk, str):
+        return [chunk]
+    if type(chunk) is ChatChunk:
+        return [delta for delta in chunk.deltas if type(delta) is str]
+    raise UsageError(f"a parser takes text or a model's chunks, not {type(chunk).__name__}")
 
 
 def text() -> Step[str | ChatChunk, str]:
     """The pieces of a model's text, without its thinking or tool calls."""
+    return Step(Stage(Converting(_text), ("text",)))
 
-    async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
-        silent = True
-        while batch := await source.take():
-            if pieces := _pieces(batch):
-                silent = False
-                await out.send(pieces)
-        if silent:
-            out.put("")
 
-    return Step(Stage(flow, ("text",)))
+async def _text(chunks: AsyncIterator[Any]) -> AsyncGenerator[str, None]:
+    piece = None
+    async for chunk in chunks:
+        for piece in _pieces(chunk):
+            yield piece
+    if piece is None:
+        yield ""
 
 
 def lines() -> Step[str | ChatChunk, list[str]]:
     """Each line as soon as it ends, without its line end. It is in a list, so that chunks add."""
+    return Step(Stage(Converting(_lines), ("lines",)))
 
-    async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
-        unfinished: list[str] = []
-        silent = True
-        while batch := await source.take():
-            *ended, rest = "".join(_pieces(batch)).split("\n")
-            if ended:
-                ended[0] = "".join(unfinished) + ended[0]
-                unfinished, silent = [], False
-                await out.send([[line.removesuffix("\r")] for line in ended])
-            unfinished.append(rest)
-        if (last := "".join(unfinished)) or silent:
-            out.put([last] if last else [])
 
-    return Step(Stage(flow, ("lines",)))
+async def _lines(chunks: AsyncIterator[Any]) -> AsyncGenerator[list[str], None]:
+    unfinished: list[str] = []
+    silent = True
+    async for chunk in chunks:
+        *ended, rest = "".join(_pieces(chunk)).split("\n")
+        for end in ended:
+            yield ["".join([*unfinished, end]).removesuffix("\r")]
+            unfinished, silent = [], False
+        unfinished.append(rest)
+    if (last := "".join(unfinished)) or silent:
+        yield [last] if last else []
 
 
 def partial_json() -> Step[str | ChatChunk, Any]:
@@ -90,24 +82,24 @@ def partial_json() -> Step[str | ChatChunk, Any]:
 
     Raises `OutputError` at the end if the text holds no whole JSON value.
     """
+    return Step(Stage(Converting(_partial_json), ("partial_json",)))
 
-    async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
-        parser, shown = PartialJSON(), None
-        pieces: list[str] = []
-        while batch := await source.take():
-            pieces += (new := _pieces(batch))
-            for piece in new:
-                if (value := parser.feed(piece)) is not None and out.put(shown := _so_far(value)):
-                    await out.room()
-        answer = "".join(pieces)
-        try:
-            whole = json_in(answer)
-        except MismatchError as fault:
-            raise OutputError(f"the answer is not JSON: {fault}", answer) from None
-        if shown is None or whole != shown:
-            out.put(_so_far(whole))
 
-    return Step(Stage(flow, ("partial_json",)))
+async def _partial_json(chunks: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
+    parser, shown = PartialJSON(), None
+    pieces: list[str] = []
+    async for chunk in chunks:
+        for piece in _pieces(chunk):
+            pieces.append(piece)
+            if (value := parser.feed(piece)) is not None:
+                yield (shown := _so_far(value))
+    answer = "".join(pieces)
+    try:
+        whole = json_in(answer)
+    except MismatchError as fault:
+        raise OutputError(f"the answer is not JSON: {fault}", answer) from None
+    if shown is None or whole != shown:
+        yield _so_far(whole)
 
 
 def _so_far(value: Any) -> Any:
@@ -126,46 +118,5 @@ def parallel(
     if not branches:
         raise DefinitionError("parallel needs a branch: parallel(name=some_step)")
     parts: dict[str, Any] = branches
-    steps: dict[str, Step[Any, Any]] = {key: step(part) for key, part in parts.items()}
-
-    async def flow(call: PipelineCall, source: Pipe, out: Pipe) -> None:
-        inputs = {key: Pipe(call) for key in steps}
-        outputs = {key: branch._connect(call, inputs[key]) for key, branch in steps.items()}
-        # A failure before this step passes through the branches, behind their chunks.
-        source.on_failure, input_failed = nothing, False
-
-        async def tee() -> None:
-            nonlocal input_failed
-            readers = [*inputs.values()]
-            while readers and (batch := await source.take()):
-                for full in [pipe for pipe in readers if pipe.put_all(batch, source.batch_weight)]:
-                    await full.room()
-                readers = [pipe for pipe in readers if not pipe.abandoned]
-            input_failed = bool(call.errors)
-            source.abandon()
-            for pipe in readers:
-                pipe.close()
-
-        async def forward(key: str) -> None:
-            pipe, silent = outputs[key], True
-            while batch := await pipe.take():
-                silent = False
-                if out.put_all([Keyed({key: chunk}) for chunk in batch], pipe.batch_weight):
-                    await out.room()
-            if call.errors and not input_failed:
-                nursery.cancel_scope.cancel()
-            elif silent and not call.errors:
-                await out.send([Keyed({key: None})])
-
-        try:
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(tee)
-                async with trio.open_nursery() as forwarders:
-                    for key in steps:
-                        forwarders.start_soon(forward, key)
-                nursery.cancel_scope.cancel()
-        finally:
-            for pipe in outputs.values():
-                pipe.abandon()
-
-    return Step(Stage(flow, ("parallel",)))
+    stages = {key: step(part)._stages for key, part in parts.items()}
+    return Step(Stage(Branching(stages), ("parallel",)))

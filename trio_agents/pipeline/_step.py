@@ -9,7 +9,7 @@ from collections.abc import (
     Sequence,
 )
 from functools import partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeAlias, TypeVar, Unpack, final, overload
+from typing import Any, Generic, Protocol, TypeAlias, TypeVar, Unpack, final, overload
 
 from trio.lowlevel import enable_ki_protection
 
@@ -25,8 +25,8 @@ from .._vocabulary.messages import Message, Prompt
 from .._vocabulary.requests import ChatRequest, ModelSettings, ToolSpec
 from ._agents import agent_flow, model_flow, tool_flow
 from ._functions import function_flow, pour
-from ._pipe import Pipe
-from ._run import ChunkStream, Flow, PipelineCall, PipelineOptions
+from ._run import ChunkStream, PipelineCall, PipelineOptions
+from ._wiring import Stage, connect
 
 In = TypeVar("In", contravariant=True)
 Out = TypeVar("Out", covariant=True)
@@ -43,13 +43,6 @@ class _ToolOf(Protocol[Out]):
     spec: ToolSpec
 
     def __call__(self, *args: Any, **kwargs: Any) -> Out: ...
-
-
-class Stage(NamedTuple):
-    """A flow, and the names under which listeners see its chunks, its own first."""
-
-    flow: Flow
-    names: tuple[str, ...]
 
 
 @final
@@ -69,7 +62,7 @@ class Step(Generic[In, Out]):
     @enable_ki_protection
     async def invoke(self, input: In, /, **options: Unpack[PipelineOptions]) -> Out:
         """Run to the end, and give the sum of the chunks that `stream` would."""
-        call = PipelineCall(partial(self._given, input), _checked(options), streamed=False)
+        call = self._calls([input], options, streamed=False)()
         output: Out = (await call.run()).output
         return output
 
@@ -79,8 +72,7 @@ class Step(Generic[In, Out]):
 
     def stream(self, input: In, /, **options: Unpack[PipelineOptions]) -> ChunkStream[Out]:
         """The chunks for one whole input, for `async with`."""
-        wire = partial(self._given, input)
-        return ChunkStream(partial(PipelineCall, wire, _checked(options), streamed=True))
+        return self.transform([input], **options)
 
     def transform(
         self, chunks: AsyncIterable[In] | Iterable[In], /, **options: Unpack[PipelineOptions]
@@ -89,25 +81,13 @@ class Step(Generic[In, Out]):
 
         If `chunks` is an async generator, it is closed by the end of the block.
         """
+        return ChunkStream(self._calls(chunks, options, streamed=True))
 
-        def wire(call: PipelineCall) -> Pipe:
-            source = call.start(lambda call, _, out: pour(chunks, out), Pipe(call), "input")
-            return self._connect(call, source)
-
-        return ChunkStream(partial(PipelineCall, wire, _checked(options), streamed=True))
-
-    def _given(self, input: object, call: PipelineCall) -> Pipe:
-        source = Pipe(call)
-        source.put(input)
-        source.close()
-        return self._connect(call, source)
-
-    def _connect(self, call: PipelineCall, pipe: Pipe) -> Pipe:
-        for flow, names in self._stages:
-            pipe = call.start(flow, pipe, names[0])
-            if "on_step_chunk" in call.observer.hooks:
-                pipe.watched_as += names
-        return pipe
+    def _calls(
+        self, chunks: AsyncIterable[In] | Iterable[In], options: PipelineOptions, *, streamed: bool
+    ) -> Callable[[], PipelineCall]:
+        steps, feed = partial(connect, self._stages), partial(pour, chunks)
+        return partial(PipelineCall, steps, feed, _checked(options), streamed=streamed)
 
     @overload
     def __or__(self, other: "Step[Out, B]", /) -> "Step[In, B]": ...
@@ -217,10 +197,10 @@ def step(part: Any, /, *, name: str | None = None, **options: Any) -> Step[Any, 
     elif options:
         raise DefinitionError(f"{min(options)} is no option for the step {name_of(part)}")
     elif isinstance(part, Step):
-        *earlier, (flow, names) = part._stages
+        *earlier, (work, names) = part._stages
         if name is not None:
             names = (*names, name) if earlier else (name,)
-        return Step(*earlier, Stage(flow, names))
+        return Step(*earlier, Stage(work, names))
     elif callable(part):
         flow, own_name = function_flow(part), getattr(part, "__name__", name_of(part))
     else:
