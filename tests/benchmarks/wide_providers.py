@@ -21,7 +21,6 @@ from _provider_peers import NAMES, Opened, ProviderJob
 from _provider_server import running
 from wide import JOBS, checked
 
-
 PATIENCE = 8
 # The cheapest peers in `survey`, by provider and size, where agno does not lead by a tenth.
 CONTENDERS = {
