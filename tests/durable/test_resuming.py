@@ -132,7 +132,7 @@ async def test_only_a_prompt_that_passed_the_guardrails_is_stored(file, world):
 class Shop:
     """Its call books a, and then books b and asks to pay, which parks it."""
 
-    def __init__(self, store, ledger=None, park=None, **options):
+    def __init__(self, store, ledger=None, park=None, last="Done.", **options):
         self.ledger, self.paid = ledger or Ledger(), []
 
         @tool(approval=True)
@@ -146,7 +146,7 @@ class Shop:
 
         second = ["Paying. ", tool_call("pay", amount=10), tool_call("book", item="b")]
         model, tools = (
-            by_round(tool_call("book", item="a"), second, "Done."),
+            by_round(tool_call("book", item="a"), second, last),
             [self.ledger.book, pay],
         )
         self.agent = Agent(model, tools=tools, store=store, approver=approver, **options)

@@ -1,7 +1,7 @@
 """`Calls`: the journal's records, for the people and programs that look after them."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import trio
@@ -10,13 +10,15 @@ from .._runtime.journal.entries import (
     CallRecord,
     awaits_approval,
     decision_to_data,
+    last_decisions,
     state_of,
     tool_entries,
 )
 from .._runtime.journal.recovery import read_record, read_records
+from .._runtime.journal.restoring import reading
 from .._tools.approval import Decisions
 from .._vocabulary.errors import ClaimLostError, UsageError
-from .._vocabulary.json import dumps
+from .._vocabulary.json import dumps, loads
 from .._vocabulary.requests import ChatRequest
 from ..stores._database import Entries, pauses
 from ..stores._protocol import Journaling, Store
@@ -27,6 +29,11 @@ from .agent import Agent
 class _NoModel:
     async def chat(self, request: ChatRequest, /) -> Any:
         raise AssertionError("closing a record asks no model")
+
+
+def _by_id(decision: Any, ids: Iterable[str]) -> dict[str, Any]:
+    chosen = decision if isinstance(decision, Mapping) else dict.fromkeys(ids, decision)
+    return {id: decision_to_data(it) for id, it in chosen.items()}
 
 
 class Calls:
@@ -49,23 +56,43 @@ class Calls:
         return found and await read_record(database, *found)
 
     async def decide(self, call_id: str, decision: Decisions, /) -> None:
-        """Record decisions for a parked call, which take effect when it is resumed."""
-        row, entries = await self._claim(call_id, "parked")
+        """Record decisions for a parked call, which take effect when it is resumed.
+
+        Once the call has gone on, repeating its last decision does nothing, and any other raises.
+        """
+        try:
+            row, entries = await self._claim(call_id, "parked")
+        except UsageError:
+            if await self._went_on_with(call_id, decision):
+                return
+            raise
         try:
             waiting = {
                 entry["call"]["id"]: key
                 for key, entry in tool_entries(entries)
                 if awaits_approval(entry)
             }
-            chosen: Any = decision
-            chosen = chosen if isinstance(chosen, Mapping) else dict.fromkeys(waiting, chosen)
+            chosen = _by_id(decision, waiting)
             if unknown := chosen.keys() - waiting.keys():
                 raise UsageError(f"no tool call {min(unknown)!r} awaits approval: {[*waiting]} do")
-            step = {waiting[id]: {"decision": decision_to_data(it)} for id, it in chosen.items()}
+            step = {waiting[id]: {"decision": it} for id, it in chosen.items()}
         except Exception:
             await self._release(row)
             raise
         await self._release(row, dumps(step).decode())
+
+    async def _went_on_with(self, call_id: str, decision: Decisions) -> bool:
+        database = self._journaling.database
+        # The journal is read first, as a commit moves its decisions to the result.
+        [entries], found = await database.journals([call_id]), await database.call(call_id)
+        if found is None or isinstance(entries, Exception):
+            return False
+        if state_of(*found, time.time()) not in ("running", "resumable", "committed"):
+            return False
+        result = found[0].result
+        with reading(call_id):
+            made = loads(result).get("decisions", {}) if result else last_decisions(entries)
+        return bool(made) and loads(dumps(made | _by_id(decision, made))) == made
 
     async def resolve(self, call_id: str, /, *, force: bool = False) -> None:
         """Close the record of a call whose effects someone has settled by hand.

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any, TypeVar
@@ -9,10 +10,10 @@ from typing import Any, TypeVar
 import trio
 
 from .._vocabulary.errors import CommitUnknownError, FormatError, StoreError, UsageError
-from .._vocabulary.json import loads
+from .._vocabulary.json import dumps, loads
 from .._vocabulary.messages import Message
-from ._driver import Driver, Session, Unavailable, new_id
-from ._tables import COLUMNS, UPDATE_CALL, CallRow, Change, Sit, changeable, messages_of
+from ._driver import Driver, Session, Unavailable, new_id, perform
+from ._tables import COLUMNS, UPDATE_CALL, CallRow, Change, Sit, changeable, messages_of, script_of
 from ._writer import RETRY_SECONDS, Writer
 
 T = TypeVar("T")
@@ -160,14 +161,16 @@ class Database:
 
     # Records of calls. Each comes with whether a live store works on it.
 
-    async def _rows(self, condition: str, *parameters: object) -> list[tuple[CallRow, bool]]:
-        def read(session: Session) -> list[tuple[CallRow, bool]]:
-            is_alive = cache(lambda owner: owner == self.driver.owner or session.is_alive(owner))
-            statement = f"SELECT {COLUMNS} FROM trio_agents_calls WHERE {condition}"
-            rows = map(CallRow._make, session.run(statement, *parameters))
-            return [(row, row.owner is not None and is_alive(row.owner)) for row in rows]
+    def _find(
+        self, condition: str, parameters: Sequence[object], session: Session
+    ) -> list[tuple[CallRow, bool]]:
+        is_alive = cache(lambda owner: owner == self.driver.owner or session.is_alive(owner))
+        statement = f"SELECT {COLUMNS} FROM trio_agents_calls WHERE {condition}"
+        rows = map(CallRow._make, session.run(statement, *parameters))
+        return [(row, row.owner is not None and is_alive(row.owner)) for row in rows]
 
-        return await self.read(read)
+    async def _rows(self, condition: str, *parameters: object) -> list[tuple[CallRow, bool]]:
+        return await self.read(partial(self._find, condition, parameters))
 
     async def call(self, id: str) -> tuple[CallRow, bool] | None:
         return next(iter(await self._rows("id = ?", check_id(id, "call_id"))), None)
@@ -215,6 +218,29 @@ class Database:
             self.writer.owe(Change(row._replace(owner=None, claim=ours.claim)))
             raise
         return taken
+
+    def forget_calls(self, conversation: str, session: Session) -> None:
+        """Of a conversation that is deleted: they repeat what was said, and would bring it back."""
+        session.run(
+            "UPDATE trio_agents_calls SET result = NULL"
+            " WHERE conversation = ? AND result IS NOT NULL",
+            conversation,
+        )
+        waiting = "state IN ('running', 'parked', 'undoing') AND conversation = ?"
+        for row, live in self._find(waiting, [conversation], session):
+            if not live:
+                with suppress(FormatError):  # Recovery reports it, and stores no turn.
+                    perform(script_of(self._forgotten(row, _entries(row.id, session))), session)
+                self.recover_by(0)
+
+    def _forgotten(self, row: CallRow, entries: Entries) -> Change:
+        """It expires now. Its journal stays only for as long as recovery needs it."""
+        pages = {key: page for key, page in entries.items() if page.get("stores_turn")}
+        ours = [key for key, page in pages.items() if page.get("conversation") == row.conversation]
+        row = row._replace(owner=None, updated=time.time(), expires=0)
+        if len(ours) == len(pages) and not any(it.get("effect") for it in entries.values()):
+            return Change(row._replace(state="undone", expires=row.updated + self.keep_results_for))
+        return Change(row, steps=dumps({key: {"stores_turn": False} for key in ours}).decode())
 
     def recover_by(self, when: float) -> None:
         for kind, due in list(self.recovered.items()):

@@ -106,19 +106,14 @@ class DurableStore(Journaling):
         await self._write(conversation, Change(turns=turns))
 
     async def replace(self, conversation: str, messages: Sequence[Message], /) -> None:
-        turn = messages_to_json(messages) if messages else None
+        database, turn = self.database, messages_to_json(messages) if messages else None
 
         def replace(session: Session) -> None:
             session.run("DELETE FROM trio_agents_turns WHERE conversation = ?", conversation)
-            if turn is not None:
+            if turn is None:
+                database.forget_calls(conversation, session)
+            else:
                 session.run(ADD_TURN, conversation, turn)
-                return
-            # Stored results repeat what was said, so they are forgotten with it.
-            session.run(
-                "UPDATE trio_agents_calls SET result = NULL"
-                " WHERE conversation = ? AND result IS NOT NULL",
-                conversation,
-            )
 
         await self._write(conversation, replace)
 

@@ -86,6 +86,7 @@ class Change(NamedTuple):
         turns: A conversation and JSON to add to it.
         seats: A conversation to let go of, and the claim by which it is held.
         needs_seats: Whether to refuse the change if one of those was lost.
+        results: The records of inner calls that commit with it.
     """
 
     row: CallRow | None = None
@@ -94,6 +95,7 @@ class Change(NamedTuple):
     turns: Sequence[tuple[str, str]] = ()
     seats: Sequence[tuple[str, int]] = ()
     needs_seats: bool = False
+    results: Sequence[CallRow] = ()
 
 
 Write: TypeAlias = Sit | Change | Work
@@ -106,10 +108,15 @@ UPDATE_CALL = (
     "UPDATE trio_agents_calls"
     " SET attempt = ?, state = ?, owner = ?, claim = ?, updated = ?, expires = ?, result = ?"
 )
+_INSERT_CALL = f"INSERT INTO trio_agents_calls ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
+_KEEP_RESULT = (
+    f"{_INSERT_CALL} ON CONFLICT (id) DO UPDATE SET"
+    f" {', '.join(f'{name} = excluded.{name}' for name in CallRow._fields[1:])}"
+    " WHERE trio_agents_calls.state = 'undone'"
+)
 _ROW_STATEMENTS = {
     # A second try, after a write whose outcome was unknown, finds the row that the first made.
-    "create": f"INSERT INTO trio_agents_calls ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
-    " ON CONFLICT (id) DO UPDATE SET state = excluded.state"
+    "create": f"{_INSERT_CALL} ON CONFLICT (id) DO UPDATE SET state = excluded.state"
     " WHERE trio_agents_calls.claim = excluded.claim",
     "update": f"{UPDATE_CALL} WHERE id = ? AND claim = ?",
     "delete": "DELETE FROM trio_agents_calls WHERE id = ? AND claim = ?",
@@ -138,10 +145,11 @@ def _parameters(action: str, row: CallRow) -> Sequence[object]:
     return *changeable(after), row.id, row.claim
 
 
-def _script(change: Change) -> Script:
+def script_of(change: Change) -> Script:
     leave: list[Statement] = [(_LEAVE, seat) for seat in change.seats]
     first, guards = ([], leave) if change.needs_seats else (leave, [])
     then: list[Statement] = [(ADD_TURN, turn) for turn in change.turns]
+    then += [(_KEEP_RESULT, result) for result in change.results]
     if (row := change.row) is not None:
         guards.append((_ROW_STATEMENTS[change.action], _parameters(change.action, row)))
         if change.action == "delete" or row.state in ("committed", "undone"):
@@ -168,6 +176,6 @@ def works_of(writes: Sequence[Write]) -> list[Work]:
         if isinstance(write, Sit):
             id, _, claim = write
             return Script((), [(_SIT, write)], (), (read, [id]), (_HAS_SEAT, (id, claim)))
-        return _script(write) if isinstance(write, Change) else write
+        return script_of(write) if isinstance(write, Change) else write
 
     return [work(write) for write in writes]

@@ -63,7 +63,17 @@ def decision_from_data(data: dict[str, Any]) -> Decision:
     return Edit(data["arguments"]) if "arguments" in data else Allow()
 
 
-def result_to_json(result: Result[Any]) -> str:
+def last_decisions(entries: Entries) -> dict[str, Any]:
+    """Those of the latest round that has any, by the tool call's id."""
+    rounds: dict[int, dict[str, Any]] = {}
+    for key, entry in tool_entries(entries):
+        if "decision" in entry:
+            number = int(key.partition("/")[2].partition(".")[0])
+            rounds.setdefault(number, {})[entry["call"]["id"]] = entry["decision"]
+    return rounds[max(rounds)] if rounds else {}
+
+
+def result_to_json(result: Result[Any], decisions: dict[str, Any]) -> str:
     messages = [message_to_data(message) for message in result.messages]
     executions = [
         {
@@ -82,6 +92,7 @@ def result_to_json(result: Result[Any]) -> str:
             "finish_reason": result.finish_reason,
             "executions": executions,
             "sources": sources,
+            "decisions": decisions,
         }
     ).decode()
 

@@ -16,6 +16,7 @@ from ..._vocabulary.messages import AssistantMessage, Text, Thinking, ToolCall
 from ..._vocabulary.requests import ChatResponse, Usage
 from ..._vocabulary.results import Invocation
 from ..._vocabulary.serialise import message_from_data
+from ...stores._tables import CallRow
 from ..call import Call
 from ..plan import Plan
 from ..round import Round
@@ -201,6 +202,8 @@ class Restoration:
         if page != "0":
             turn.kept = kept and "turn" in entry
             turn.finished = [message_from_data(message) for message in entry.get("turn", ())]
+        if kept and "record" in entry:
+            self._journal.inner_results.append((None, CallRow(*entry["record"])))
         if entry["stores_turn"]:
             self._journal.restored_turns.append((entry["conversation"], turn))
 

@@ -35,11 +35,13 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
         if question.resumes:
             raise errors.UsageError("a call cannot be resumed inside another call")
         # Its effects commit with the outermost call, so the whole tree has one record.
-        row = row._replace(id=f"{root.invocation.id}/{row.claim:x}")
         if root.kept_journal is NO_JOURNAL:
-            root.kept_journal = Journal(database, root, row)
+            root.kept_journal = Journal(
+                database, root, row._replace(id=f"{root.invocation.id}/{row.claim:x}")
+            )
         call.journal = root.kept_journal
-        return None
+        if not question.has_id:
+            return None
     if invocation.conversation is not None:
         check_id(invocation.conversation, "conversation's id")
     row = row._replace(fingerprint=fingerprint(question.message, invocation.conversation))
@@ -47,6 +49,8 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
         call.journal = call.kept_journal = Journal(database, call, row)
         return None
     check_id(row.id, "call_id")
+    if root is not call:
+        return await _begin_inside(agent, call, question, row)
     waits = pauses()
     while True:
         if not question.resumes and await _create(database, call, row):
@@ -54,11 +58,7 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
         found = await database.call(row.id)
         if found is not None:
             stored, live = found
-            agent.check_ours(stored.id, stored.agent)
-            if stored.fingerprint != row.fingerprint and not question.resumes:
-                raise errors.UsageError(
-                    f"call_id {row.id!r} was used with another prompt or conversation"
-                )
+            _check_same(agent, question, row, stored)
             if stored.state == "committed":
                 return await _stored_result(agent, call, question, stored)
             if not live and await _go_on(agent, call, question, stored):
@@ -66,6 +66,37 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
         elif question.resumes:
             raise errors.UsageError(f"the store has no call {row.id!r} to resume")
         await trio.sleep(next(waits))
+
+
+def _check_same(agent: Recoverer, question: Question, row: CallRow, stored: CallRow) -> None:
+    agent.check_ours(stored.id, stored.agent)
+    if stored.fingerprint != row.fingerprint and not question.resumes:
+        raise errors.UsageError(f"call_id {row.id!r} was used with another prompt or conversation")
+
+
+async def _begin_inside(
+    agent: Recoverer, call: Call[Any], question: Question, row: CallRow
+) -> Result[Any] | None:
+    """An inner call's `call_id` gets its record when the outermost call commits."""
+    database, journal = agent.store.database, cast(Journal, call.journal)
+    ended = [(it, False) for it in journal.kept_results() if it.id == row.id]
+    # Keys that were undone are not used again, in this attempt of the outermost call or the next.
+    failed = [it for inner, it in journal.inner_ids.items() if inner.over and it.id == row.id]
+    call.attempt = journal.root.attempt + len(failed)
+    if found := ended[0] if ended else await database.call(row.id):
+        stored = found[0]
+        _check_same(agent, question, row, stored)
+        if stored.state == "committed":
+            return await _stored_result(agent, call, question, stored)
+        if stored.state != "undone":
+            state = state_of(*found, time.time())
+            raise errors.UsageError(
+                f"call {row.id!r} is {state}, and cannot be resumed inside another call"
+            )
+        call.attempt += stored.attempt
+    if journal.database is database:
+        journal.inner_ids[call] = row._replace(attempt=call.attempt, state="committed", owner=None)
+    return None
 
 
 async def _create(database: Database, call: Call[Any], row: CallRow) -> bool:

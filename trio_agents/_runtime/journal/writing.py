@@ -1,12 +1,12 @@
 """Writes what a tree of calls does, and ends its record with the commit or the undo."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, cast
 
 import trio
-from attrs import astuple, define, evolve, field
+from attrs import astuple, define, field
 from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
 
 from ..._tools.approval import Decision, Park
@@ -14,19 +14,18 @@ from ..._tools.context import NoDependenciesError
 from ..._tools.tool import AnyTool
 from ..._vocabulary import errors
 from ..._vocabulary.json import dumps
-from ..._vocabulary.messages import Text, ToolCall
 from ..._vocabulary.results import Result
 from ..._vocabulary.serialise import message_to_data, messages_to_json
 from ...stores._database import Database, Entries
 from ...stores._tables import CallRow, CallState, Change
 from ..call import Call
-from ..conversations import Seat
+from ..conversations import PendingTurn, Seat
 from ..recording import NO_JOURNAL, BaseJournal
-from ..round import CLEAN_ENDS, Round
 from ..tool_run import ToolRun
 from ..turn import Turn
 from ..undo import Effect
-from .entries import as_json, decision_from_data, part_to_data, result_to_json
+from .entries import as_json, decision_from_data, last_decisions, part_to_data, result_to_json
+from .responses import Responses
 from .typed import qualified_name
 
 # Once the store has failed a call, the call's way out does not wait the whole timeout again.
@@ -43,6 +42,8 @@ class Journal(BaseJournal):
     """`row` is the record as it was last written, and `exists` once the database has it.
 
     `restored_turns` has those of an earlier life of the call, with their conversations.
+    `inner_ids` has a record for each inner call with a `call_id`, and `inner_results` those that
+    have ended, to be stored with the commit if their turn is kept.
     """
 
     def __init__(self, database: Database, root: Call[Any], row: CallRow) -> None:
@@ -51,12 +52,13 @@ class Journal(BaseJournal):
         self.pages: dict[Call[Any], str] = {}
         self.effects: dict[Effect, str] = {}
         self.restored_turns: list[tuple[str, Turn]] = []
+        self.inner_ids: dict[Call[Any], CallRow] = {}
+        self.inner_results: list[tuple[PendingTurn | None, CallRow]] = []
         self.exists = self.resumable = self.leaves_effects = False
         self.history = 0
         self._news: Entries = {}
         self._busy: dict[Call[Any], None] = {}
-        self._parts: dict[Round, Sequence[object]] = {}
-        self._whole: set[Round] = set()
+        self._responses = Responses()
         self._parked: list[ToolRun] = []
         self._doubts: dict[ToolRun, Effect] = {}
         self._next: _Flush | None = None
@@ -164,6 +166,13 @@ class Journal(BaseJournal):
         if call.turn and call.seat is not None and call.seat.database is self.database:
             turn = [message_to_data(message) for message in call.turn.messages()]
             self.note(self._page(call), turn=turn)
+        if (row := self.inner_ids.get(call)) and call.result:
+            row = row._replace(result=result_to_json(call.result, {}))
+            self.inner_results.append((call.turn, row))
+            self.note(self._page(call), record=list(row))
+
+    def kept_results(self) -> list[CallRow]:
+        return [row for turn, row in self.inner_results if turn is None or turn.kept]
 
     def _note_progress(self, call: Call[Any]) -> None:
         page = self.pages[call]
@@ -172,33 +181,10 @@ class Journal(BaseJournal):
         for round in rounds:
             if (round.runs or round is not rounds[-1]) and not (round.restored or round.rejected):
                 key = f"{page}/{round.number}"
-                if round not in self._whole:
-                    self._note_response(key, round)
+                if round not in self._responses.whole:
+                    self.note(key, **self._responses.news(round))
                 if call.channel is not None:
                     self.note(key, received=call.channel.text_received - round.text_start)
-
-    def _note_response(self, key: str, round: Round) -> None:
-        """Only the parts that have changed, or many early tools would take quadratic room."""
-        message, position = round.message_so_far(), -1
-        parts: list[Any] = []
-        for part in message.parts:
-            if type(part) is ToolCall:
-                run = round.runs.get(position := position + 1)
-                parts.append(
-                    run and (part if part.id == run.request.id else evolve(part, id=run.request.id))
-                )
-            elif not (round.holds_text and type(part) is Text):
-                parts.append(part)
-        before, self._parts[round] = self._parts.get(round, ()), parts
-        changed = {
-            str(at): part and part_to_data(part)
-            for at, part in enumerate(parts)
-            if at >= len(before) or part != before[at]
-        }
-        whole = round.response is not None and round.response.finish_reason in CLEAN_ENDS
-        self.note(key, provider=message.provider, parts=len(parts), whole=whole, **changed)
-        if whole:
-            self._whole.add(round)
 
     # Approval.
 
@@ -333,14 +319,19 @@ class Journal(BaseJournal):
         seated = [turn for seat in ours for turn in seat.turns]
         turns = [(id, turn.messages()) for id, turn in self.restored_turns if turn not in seated]
         turns += [(seat.conversation, seat.pending()) for seat in ours]
-        finished = row.state in ("committed", "undone")
+        committed, finished = row.state == "committed", row.state in ("committed", "undone")
         return Change(
             row._replace(owner=None) if self.exists else None,
             "delete" if finished and not self.resumable else "update",
             None if finished else self._steps(),
             [(id, messages_to_json(turn)) for id, turn in turns if turn and with_turns],
             [(seat.conversation, seat.claim) for seat in ours if seat.claim],
-            needs_seats=row.state == "committed",
+            needs_seats=committed,
+            results=[
+                it._replace(updated=row.updated, expires=row.expires)
+                for it in self.kept_results()
+                if committed
+            ],
         )
 
     async def _end(self, row: CallRow, seats: list[Seat], *, with_turns: bool, owed: bool) -> None:
@@ -348,7 +339,7 @@ class Journal(BaseJournal):
         change = self._last_change(row, seats, with_turns=with_turns)
         if self._tried and not self.exists:
             self.database.writer.owe(Change(self.row, "delete"))
-        if change.row or change.turns:
+        if change.row or change.turns or change.results:
             try:
                 await self._write(change, owed=owed)
             except errors.CommitUnknownError:
@@ -368,7 +359,7 @@ class Journal(BaseJournal):
         """The turns and the commit are one transaction."""
         row = self._row("committed", self.database.keep_results_for)
         if self.resumable:
-            row = row._replace(result=result_to_json(result))
+            row = row._replace(result=result_to_json(result, last_decisions(self.entries)))
         await self._end(row, seats, with_turns=True, owed=False)
 
     async def park(self, seats: list[Seat]) -> None:
