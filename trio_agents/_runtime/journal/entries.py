@@ -171,7 +171,9 @@ def _tool_record(entry: dict[str, Any]) -> ToolRecord:
     elif awaits_approval(entry) and "decision" not in entry:
         state = "awaiting_approval"
     details = [entry.get(name) for name in ("key", "compensator", "result", "error")]
-    return ToolRecord(part_from_data(entry["call"]), state, *details)
+    if type(call := part_from_data(entry["call"])) is not ToolCall:
+        raise TypeError("a tool's entry holds no tool call")
+    return ToolRecord(call, state, *details)
 
 
 def state_of(row: CallRow, live: bool, now: float) -> Any:

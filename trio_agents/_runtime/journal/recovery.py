@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
+from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakSet
 
 import trio
-from attrs import field, frozen
+from attrs import evolve, field, frozen
 
 from ..._tools.toolbox import ToolSupply
 from ..._vocabulary import errors
@@ -104,20 +105,22 @@ class Recoverer:
             await trio.sleep(next(waits))
 
     async def kits(
-        self, entries: Entries, dependencies: Any, extra: ToolSupply | None
+        self, id: str, entries: Entries, dependencies: Any, extra: ToolSupply | None
     ) -> dict[str, Kit]:
         """For each call in a journal. An inner call may be another agent's on the same store."""
         kits: dict[str, Kit] = {}
         for key, page in entries.items():
             if "/" not in key:
+                with reading(id):
+                    first = entries["0"] if page["inside"] else page
+                    outer, own = invocation_of(first, dependencies), invocation_of(page, None)
                 others = [it for it in _agents[self.store] if it.name == page["name"]]
                 others = [] if key == "0" else [it for it in others if it is not self]
                 supplied = [it.dependencies for it in others if it.name is not None]
                 given = next((it for it in (*supplied, dependencies) if it is not None), None)
-                first = entries["0"] if page["inside"] else page
-                tools = await tools_within(self.plan.tools, invocation_of(first, dependencies))
+                tools = await tools_within(self.plan.tools, outer)
                 for supply in filter(None, [extra, *[other.plan.tools for other in others]]):
-                    tools += await tools_within(supply, invocation_of(page, given))
+                    tools += await tools_within(supply, evolve(own, dependencies=given))
                 kits[key] = Kit(tools, given)
         return kits
 
@@ -185,7 +188,7 @@ class Recoverer:
         self, row: CallRow, entries: Entries, dependencies: Any, extra: ToolSupply | None
     ) -> CallRecord | None:
         """`None` if another worker was quicker."""
-        kits = await self.kits(entries, dependencies, extra)
+        kits = await self.kits(row.id, entries, dependencies, extra)
         found = []
         for key, entry in tool_entries(entries):
             if entry.get("effect") in ("standing", "in_doubt"):
@@ -218,7 +221,7 @@ class Recoverer:
         journal.resumable = journal.entries.get("0", {}).get("resumable", True)
         try:
             with trio.move_on_after(call.limits.store_timeout, shield=True) as patience:
-                kits = await self.kits({} if bare else journal.entries, dependencies, extra)
+                kits = await self.kits(row.id, {} if bare else journal.entries, dependencies, extra)
             if patience.cancelled_caught:
                 raise errors.ToolTimeoutError("the agent's tools were not listed in time")
             restoration = Restoration(journal, self.plan, kits)
@@ -310,10 +313,13 @@ async def read_record(database: Database, row: CallRow, live: bool) -> CallRecor
 async def read_records(database: Database, calls: list[tuple[CallRow, bool]]) -> list[CallRecord]:
     """A call whose journal is damaged is listed all the same, with no tools."""
     journals, now = await database.journals([row.id for row, _ in calls]), time.time()
-    return [
-        call_record(row, state_of(row, live, now), entries if isinstance(entries, dict) else {})
-        for (row, live), entries in zip(calls, journals, strict=True)
-    ]
+    records = []
+    for (row, live), entries in zip(calls, journals, strict=True):
+        record = call_record(row, state := state_of(row, live, now), {})
+        with suppress(errors.FormatError), reading(row.id):
+            record = call_record(row, state, entries) if isinstance(entries, dict) else record
+        records.append(record)
+    return records
 
 
 async def _for_each(

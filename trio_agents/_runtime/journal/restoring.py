@@ -5,6 +5,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import index
 from typing import Any, NamedTuple, cast
 
 from ..._tools.context import LostDependencies, ToolContext
@@ -98,8 +99,8 @@ class Restoration:
             call.effects += self._gather(page, kept=True)
         if entries:
             self._journal.pages[call] = "0"
-            call.observer.count(Usage(*entries["0"].get("usage", ())))
-            call.tool_calls = entries["0"].get("tool_calls", 0)
+            call.observer.count(Usage(*map(index, entries["0"].get("usage", ()))))
+            call.tool_calls = index(entries["0"].get("tool_calls", 0))
 
     def _restore_round(self, key: str, entry: Entry) -> None:
         page, _, number = key.partition("/")

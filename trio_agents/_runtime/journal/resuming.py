@@ -152,7 +152,9 @@ async def _check_resumable(database: Database, question: Question, row: CallRow)
         raise entries
     if question.resumes and not entries:
         raise errors.UsageError(f"call {row.id!r} had run no tool yet; run it with its prompt")
-    if entries and (given := entries["0"]["history"]) != len(question.history):
+    with reading(row.id):
+        given = entries["0"]["history"] if entries else len(question.history)
+    if given != len(question.history):
         raise errors.UsageError(f"call {row.id!r} began with {given} messages as history=")
 
 
