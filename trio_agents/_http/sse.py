@@ -3,7 +3,7 @@
 from .._vocabulary.errors import ModelError
 
 MAX_EVENT_BYTES = 32 * 1024 * 1024
-_CR = ord("\r")  # An integer is found several times sooner than bytes are.
+_CR, _LF = b"\r\n"  # An integer is found several times sooner than bytes are.
 
 
 class NamedEvent(bytes):
@@ -41,7 +41,7 @@ class SSEDecoder:
         if data.startswith(b"data: "):
             # The usual case, with no work in Python for each event: one data line apiece.
             events = data[6:-2].split(b"\n\ndata: ")
-            if data.count(b"\n") == 2 * len(events) and all(events):
+            if all(events) and _LF not in b"".join(events):
                 return events
         return [event for block in data.split(b"\n\n") if (event := _parse_event(block))]
 

@@ -34,7 +34,7 @@ async def settled(value: T | Awaitable[T]) -> T:
 
 def render(result: Any) -> Any:
     """A tool's result as content for the model: text and files as they are, the rest as JSON."""
-    if isinstance(result, str | Media):
+    if isinstance(result, (str, Media)):
         return result
     if isinstance(result, list | tuple) and any(isinstance(item, Media) for item in result):
         return [render(item) for item in result]

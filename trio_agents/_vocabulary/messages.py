@@ -104,11 +104,11 @@ ToolStatus: TypeAlias = Literal["ok", "error", "interrupted", "undone", "undo_fa
 
 
 def _input_parts(content: InputPart | Iterable[InputPart]) -> tuple[InputPart, ...]:
-    if isinstance(content, str | Image | Document):
+    if isinstance(content, InputPart):
         return (content,)
     parts = tuple(content) if isinstance(content, Iterable) else (content,)
     for part in parts:
-        if not isinstance(part, str | Image | Document):
+        if not isinstance(part, InputPart):
             raise TypeError(f"content must be str, Image or Document, not {type(part).__name__}")
     return parts
 
