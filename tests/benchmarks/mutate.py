@@ -1,20 +1,27 @@
-"""Mutation-tests the runtime: `python tests/benchmarks/mutate.py [--sample N] [FILE ...]`.
+"""Mutation-tests the runtime: `python tests/benchmarks/mutate.py [--jobs N] [--log F] [FILE ...]`.
 
 A mutant drops one statement, or turns one condition, comparison or constant. It is run in a copy of
-the checkout against the tests that reach its line. Survivors are printed. Needs pytest-cov.
+the checkout against the tests that reach its line, quickest first. Survivors are printed. With
+`--log`, a mutant that an earlier run has caught is not tried again. Needs pytest-cov.
 """
 
 import argparse
 import ast
+import importlib
+import multiprocessing
 import os
-import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
+from xml.etree import ElementTree
 
 import coverage
+import pytest
 
 ROOT = Path(__file__).parents[2]
 TURNED = {
@@ -27,8 +34,18 @@ TURNED = {
     ast.And: ast.Or,
     ast.Or: ast.And,
 }
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"]
-MOST_TESTS = 150
+PYTEST = ["-q", "-x", "--tb=no", "-p", "no:cacheprovider"]
+TESTS = ["tests/core", "tests/pipeline", "tests/durable", "-k", "not postgres and not temporal"]
+PRELOADED = ["trio.testing", "httpx", "attrs", "cattrs", "msgspec", "httptools", "pydantic"]
+FIRST_TESTS = 12
+HUNG_SECONDS = 15
+
+
+class Mutant(NamedTuple):
+    file: Path
+    line: int
+    name: str  # It holds no line number, so that a log outlives edits elsewhere.
+    source: str
 
 
 def changes(node):
@@ -47,54 +64,115 @@ def changes(node):
 
 
 def mutants(file):
-    tree = ast.parse(file.read_text())
+    text = file.read_text()
+    tree, lines, seen = ast.parse(text), text.splitlines(), Counter()
     for node in list(ast.walk(tree)):
         for field, new in changes(node):
             old = getattr(node, field)
             setattr(node, field, new)
-            yield file, node.lineno, ast.unparse(node).splitlines()[0], ast.unparse(tree)
+            name = f"{lines[node.lineno - 1].strip()}  ->  {ast.unparse(node).splitlines()[0]}"
+            seen[name] += 1
+            yield Mutant(file, node.lineno, f"{file.name} {name} #{seen[name]}", ast.unparse(tree))
             setattr(node, field, old)
 
 
-def survives(file, source, tests):
-    original = file.read_text()
-    file.write_text(source)
+class Chosen:
+    """A plugin that runs these tests in this order, and dies if one hangs."""
+
+    def __init__(self, tests, seconds):
+        self.tests, self.seconds = tests, seconds
+
+    def pytest_collection_modifyitems(self, items):
+        by_id = {item.nodeid: item for item in items}
+        items[:] = [by_id[test] for test in self.tests]
+
+    def pytest_runtest_logstart(self, nodeid):
+        signal.alarm(HUNG_SECONDS + int(5 * self.seconds[nodeid]))
+
+
+def passes(tests, seconds):
+    """In a fork, which has the dependencies loaded but not the package."""
+    if not (child := os.fork()):
+        os.setpgid(0, 0)
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        files = dict.fromkeys(test.partition("::")[0] for test in tests)
+        os._exit(pytest.main([*PYTEST, *files], [Chosen(tests, seconds)]))
+    _, status = os.waitpid(child, 0)
+    subprocess.run(["pkill", "-KILL", "-g", str(child)])
+    assert os.waitstatus_to_exitcode(status) not in (3, 5), "pytest did not find the tests"
+    return status == 0
+
+
+def survives(job):
+    mutant, tests, seconds = job
+    original = mutant.file.read_text()
+    mutant.file.write_text(mutant.source)
     try:
-        done = subprocess.run([*PYTEST, *tests], capture_output=True, timeout=25)
-    except subprocess.TimeoutExpired:
-        return False
+        stages = (tests[:FIRST_TESTS], tests[FIRST_TESTS:])
+        return mutant, all(passes(stage, seconds) for stage in stages if stage)
     finally:
-        file.write_text(original)
-    assert done.returncode != 4, done.stdout  # Pytest did not find a test.
-    return done.returncode == 0
+        mutant.file.write_text(original)
 
 
-def main():
-    parser = argparse.ArgumentParser()
-    parser.add_argument("files", nargs="*")
-    parser.add_argument("--sample", type=int)
-    parser.add_argument("--tests", nargs="+", default=["tests/core"])
-    args = parser.parse_args()
-    measure = ["--cov=trio_agents/_runtime", "--cov-context=test", "--cov-report="]
-    subprocess.run([*PYTEST, *measure, *args.tests], check=True, capture_output=True)
+def enter_copy(source, folder):
+    copy = tempfile.mkdtemp(dir=folder)
+    for name in ("trio_agents", "tests", "docs"):
+        shutil.copytree(source / name, Path(copy, name))
+    shutil.copy(source / "pyproject.toml", copy)
+    os.chdir(copy)
+    os.environ["PYTHONPATH"] = sys.path[0] = copy
+    return Path(copy)
+
+
+def start_worker(source, folder):
+    enter_copy(source, folder)
+    os.environ["PYTHONDONTWRITEBYTECODE"], sys.dont_write_bytecode = "1", True
+    for name in PRELOADED:
+        importlib.import_module(name)
+
+
+def measure():
+    """Which tests reach each line, and how long each test takes."""
+    options = ["--cov=trio_agents/_runtime", "--cov-context=test", "--cov-report="]
+    timing = ["--junitxml=times.xml", "-o", "junit_family=legacy"]
+    subprocess.run([sys.executable, "-m", "pytest", *PYTEST, *options, *timing, *TESTS], check=True)
     (reached := coverage.CoverageData()).read()
-    files = [*map(Path, args.files)] or sorted(Path("trio_agents/_runtime").glob("*.py"))
-    lines = {file: reached.contexts_by_lineno(str(file.resolve())) for file in files}
-    every = [it for file in files for it in mutants(file) if any(lines[file].get(it[1], ()))]
-    chance, survivors = random.Random(0), 0
-    chosen = chance.sample(every, min(args.sample or len(every), len(every)))
-    for number, (file, line, change, source) in enumerate(chosen, 1):
-        tests = sorted({name.rpartition("|")[0] for name in lines[file][line] if name})
-        if survives(file, source, tests if len(tests) <= MOST_TESTS else args.tests):
-            survivors += 1
-            print(f"[{number}] {file}:{line}: {change}", flush=True)
-    print(f"{survivors} of {len(chosen)} survived; {len(every)} are on lines that tests reach")
+    cases = ElementTree.parse("times.xml").iter("testcase")
+    return reached, {f"{it.get('file')}::{it.get('name')}": float(it.get("time")) for it in cases}
+
+
+def main(args, folder):
+    copy = enter_copy(ROOT, folder)
+    reached, seconds = measure()
+    caught = set(args.log.read_text().splitlines()) if args.log.exists() else set()
+    jobs, total = [], 0
+    for file in args.files or sorted(Path("trio_agents/_runtime").rglob("*.py")):
+        lines = reached.contexts_by_lineno(str(file.resolve()))
+        for mutant in mutants(file):
+            tests = {name.rpartition("|")[0] for name in lines.get(mutant.line, ())}
+            # A line that runs on import, such as a default, may matter to any test of its file.
+            if not tests - {""}:
+                tests = {name.rpartition("|")[0] for names in lines.values() for name in names}
+            total += 1
+            if mutant.name not in caught:
+                jobs.append((mutant, sorted(tests & seconds.keys(), key=seconds.get), seconds))
+    survivors = 0
+    with (
+        multiprocessing.get_context("fork").Pool(args.jobs, start_worker, (copy, folder)) as pool,
+        args.log.open("a", buffering=1) as log,
+    ):
+        for mutant, survived in pool.imap_unordered(survives, jobs):
+            survivors += survived
+            print(f"{mutant.line}: " * survived + mutant.name, file=sys.stdout if survived else log)
+            sys.stdout.flush()
+    print(f"{survivors} of {total} survived")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as copy:
-        for name in ("trio_agents", "tests"):
-            shutil.copytree(ROOT / name, Path(copy, name))
-        shutil.copy(ROOT / "pyproject.toml", copy)
-        os.chdir(copy)
-        main()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("files", nargs="*", type=Path)
+    parser.add_argument("--jobs", type=int, default=2)
+    parser.add_argument("--log", type=lambda name: Path(name).resolve(), default=os.devnull)
+    with tempfile.TemporaryDirectory() as scratch:
+        main(parser.parse_args(), scratch)
