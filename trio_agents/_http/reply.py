@@ -35,6 +35,10 @@ class Reply:
             if self._exchange is not None:
                 return await self._exchange.read()
             assert self._pieces is not None
+            if "," in self.response.headers.get("content-encoding", ""):
+                # Each layer multiplies a read by a thousand, before any limit could count it.
+                status = self.response.status_code
+                raise ModelError("the reply is compressed more than once", status=status)
             await trio.lowlevel.checkpoint()
             return await anext(self._pieces, b"")
         except httpx.RequestError as error:

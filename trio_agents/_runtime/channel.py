@@ -7,13 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 import trio
-from attrs import evolve
 
 from .._vocabulary import events
 from .._vocabulary.errors import SlowConsumerError
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import InputPart
-from .limits import DEFAULT_LIMITS, Limits
+from .limits import Limits
 
 # A reader passes through the scheduler once for each batch, where deadlines are noticed.
 _MAX_BATCH = 256
@@ -49,9 +48,7 @@ class EventChannel:
     An empty batch marks the end, and asks the reader to set `reader_done` when it gets there.
     """
 
-    def __init__(
-        self, limits: Limits, *, text_only: bool, weigh: Callable[[Any], int] = size_of
-    ) -> None:
+    def __init__(self, limits: Limits, *, text_only: bool) -> None:
         self.limits = limits
         self.text_only = text_only
         self.began = False
@@ -59,7 +56,6 @@ class EventChannel:
         self.ready: deque[Any] = deque()
         self.text_sent = self.text_received = 0
         self.on_overflow: Callable[[BaseException], None]
-        self._weigh = weigh
         self._send, self._receive = trio.open_memory_channel[Sequence[Any]](math.inf)
         self._queued = 0
         self._taken = 0  # Counts reads while producers wait, to tell slow from stuck.
@@ -123,7 +119,7 @@ class EventChannel:
         if type(item) is str:
             self.text_sent += len(item)
         else:
-            self._sizes.append(size := self._weigh(item))
+            self._sizes.append(size := size_of(item))
             self._other_bytes += size
 
     def _put(self, batch: Sequence[Any]) -> None:
@@ -177,17 +173,6 @@ class EventChannel:
         self.begin()
         self.mark_end()
         await self.reader_done.wait()
-
-    def stop_waiting(self, on_full: Callable[[], None]) -> None:
-        """Make room for a default buffer more, and then never wait for the reader."""
-        self.on_overflow = lambda _: on_full()
-        self.limits = evolve(
-            self.limits,
-            buffer=self.limits.buffer + DEFAULT_LIMITS.buffer,
-            buffer_bytes=self.limits.buffer_bytes + DEFAULT_LIMITS.buffer_bytes,
-            slow_consumer_timeout=0,
-        )
-        self._producers.unpark_all()
 
     def seal(self) -> None:
         """Take no more events, other than those that pass the limit."""

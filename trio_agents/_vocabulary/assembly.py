@@ -6,7 +6,7 @@ from typing import Any
 
 from .deltas import Delta, Finish, Origin, TextEnd, ThinkingEnd, ToolCallDelta
 from .events import PartialThinking
-from .json import loads
+from .json import MAX_DEPTH, is_too_deep, loads
 from .messages import AssistantMessage, AssistantPart, ProviderPart, Text, Thinking, ToolCall
 from .requests import NO_USAGE, ChatResponse, Usage
 
@@ -60,7 +60,9 @@ class CallDraft:
                 arguments = {} if text.strip() in ("", "null") else loads(text)
             except ValueError:
                 arguments = None
-            if type(arguments) is dict:
+            if type(arguments) is dict and not (
+                len(text) > 2 * MAX_DEPTH and is_too_deep(arguments)
+            ):
                 self._call = ToolCall(self.id, self.name, arguments, "", self.extra)
             else:
                 self._call = ToolCall(self.id, self.name, None, text, self.extra)

@@ -5,6 +5,9 @@ from typing import Any, NoReturn
 
 import msgspec
 
+# Far below the stack's own limit, so that what was read can be written inside a larger value.
+MAX_DEPTH = 200
+
 
 def _to_builtin(value: object) -> object:
     if dump := getattr(value, "model_dump", None):
@@ -30,6 +33,18 @@ def dumps(value: object) -> bytes:
     except UnicodeEncodeError:
         plain = msgspec.to_builtins(value, enc_hook=_to_builtin)
         return mend_surrogates(json.dumps(plain, ensure_ascii=False)).encode()
+
+
+def is_too_deep(value: object) -> bool:
+    level: list[Any] = [value]
+    for _ in range(MAX_DEPTH + 1):
+        inside = [
+            it.values() if type(it) is dict else it for it in level if type(it) in (dict, list)
+        ]
+        if not inside:
+            return False
+        level = [item for items in inside for item in items]
+    return True
 
 
 def _refuse_constant(name: str) -> NoReturn:

@@ -110,7 +110,7 @@ def message_from_data(data: Any) -> Message:
             case "tool":
                 return ToolResultMessage(data["call_id"], data["name"], parts, data["status"])
         raise ValueError(f"unknown role {role!r}")
-    except (KeyError, TypeError, ValueError) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise FormatError(f"not a stored message: {error!r}") from error
 
 
