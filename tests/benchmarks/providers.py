@@ -1,6 +1,6 @@
 """The providers against their vendors' SDKs, and what hedging buys.
 
-Run as `python -m tests.benchmarks.providers [stream] [history] [image] [hedge] [wrappers]`.
+Run as `python -m tests.benchmarks.providers [stream] [history] [hedge] [wrappers]`.
 `stream` needs openai, anthropic, google-genai and botocore. Times are the CPU time of the
 client's thread, the least of three runs after a warm-up.
 """
@@ -12,6 +12,7 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from importlib.metadata import version
 
 import trio
 import trio.testing
@@ -20,7 +21,6 @@ from tests.support.protocols import ANTHROPIC, CHAT, GEMINI, KEY, PROTOCOLS, RES
 from trio_agents import (
     AssistantMessage,
     ChatRequest,
-    Image,
     ToolCall,
     ToolResultMessage,
     UserMessage,
@@ -31,6 +31,17 @@ from trio_agents.testing import Pause, ScriptedModel
 TOKENS = [f" word{n % 100}" for n in range(10_000)]
 HI = ChatRequest([UserMessage("hi")])
 MESSAGES = [{"role": "user", "content": "hi"}]
+SDKS = {"OpenAIChat": "openai", "OpenAIResponses": "openai", "Anthropic": "anthropic"}
+SDKS |= {"Gemini": "google-genai", "Bedrock": "botocore"}
+
+
+def show(*cells):
+    print("|", " | ".join(cells), "|", flush=True)
+
+
+def heading(*cells):
+    show(*cells)
+    show(*["---"] * len(cells))
 
 
 @contextmanager
@@ -114,23 +125,26 @@ async def read(model):
 
 
 async def compare_with_sdk(protocol, url):
-    pieces = sdk_reader(protocol, url)
+    pieces, package = sdk_reader(protocol, url), SDKS[protocol.kind]
+    sdk = f"{package} {version(package).rpartition('.')[0]}"
 
     async def through_sdk():
         assert "".join(pieces()) == "".join(TOKENS)
 
     async with protocol.open(url) as model:
         ours, theirs = await least_ms(lambda: read(model)), await least_ms(through_sdk)
-    print(f"{protocol!r:16} {ours:6.1f} ms, SDK {theirs:7.1f} ms: 1/{theirs / ours:.0f}")
+    show(f"`{protocol}`", f"{ours:.1f} ms", sdk, f"{theirs:.0f} ms", f"1/{theirs / ours:.0f}")
 
 
 def stream():
+    heading("Provider", "CPU", "SDK", "SDK's CPU", "Ratio")
     for protocol in PROTOCOLS:
         with streaming_server(protocol) as url:
             trio.run(compare_with_sdk, protocol, url)
 
 
 async def compare_sizes(small, large):
+    heading("Provider", f"{len(small):,} messages", f"{len(large):,} messages")
     for protocol in PROTOCOLS:
         async with protocol.open() as model:
             times = []
@@ -140,7 +154,7 @@ async def compare_sizes(small, large):
                     model.stream(ChatRequest(messages))  # It is not entered, so nothing is sent.
 
                 times.append(await least_ms(encode))
-        print(f"{protocol!r:16} {times[0]:6.2f} ms, ten times the size {times[1]:6.1f} ms")
+        show(f"`{protocol}`", *[f"{it:.1f} ms" for it in times])
 
 
 def history():
@@ -150,11 +164,6 @@ def history():
         return [UserMessage("words " * 30), call, result, AssistantMessage("words " * 60)]
 
     trio.run(compare_sizes, *[[m for n in range(size) for m in turn(n)] for size in (250, 2500)])
-
-
-def image():
-    sizes = (10**6, 10**7)
-    trio.run(compare_sizes, *[[UserMessage(Image(bytes(size), "image/png"))] for size in sizes])
 
 
 async def simulate(delay):
@@ -176,10 +185,16 @@ async def simulate(delay):
         for _ in range(5000):
             nursery.start_soon(timed)
     cuts, more = statistics.quantiles(waits, n=100), len(inner.requests) / len(waits) - 1
-    print(f"delay {delay!s:4}  p50 {cuts[49]:.2f} s  p99 {cuts[98]:5.2f} s  requests +{more:.1%}")
+    show(
+        f"{delay} s" if delay else "no hedge",
+        f"{cuts[49]:.2f} s",
+        f"{cuts[98]:.2f} s",
+        f"{more:.1%}",
+    )
 
 
 def hedge():
+    heading("`delay`", "p50", "p99", "Extra requests")
     for delay in (None, 1.0, 1.5, 3.0):
         trio.run(simulate, delay, clock=trio.testing.MockClock(autojump_threshold=0))
 
@@ -203,7 +218,7 @@ def wrappers():
 
 
 if __name__ == "__main__":
-    for part in (stream, history, image, hedge, wrappers):
+    for part in (stream, history, hedge, wrappers):
         if part.__name__ in sys.argv or len(sys.argv) == 1:
-            print(part.__name__)
             part()
+            print()

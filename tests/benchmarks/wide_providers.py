@@ -31,7 +31,7 @@ CONTENDERS = {
     ("Anthropic", "image"): ["agno", "pydantic_ai"],
     ("Gemini", "messages"): ["pydantic_ai"],
     ("Gemini", "image"): ["agno", "pydantic_ai"],
-    ("Gemini", "rounds"): ["agno", "pydantic_ai"],
+    ("Gemini", "rounds"): ["pydantic_ai"],
     ("Bedrock", "image"): ["agno", "pydantic_ai"],
 }
 
