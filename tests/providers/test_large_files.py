@@ -7,8 +7,9 @@ import httpx
 import pytest
 from attrs import evolve
 
-from tests.support.protocols import PROTOCOLS
+from tests.support.protocols import CHAT, PROTOCOLS
 from tests.support.requests import body_sent, request
+from tests.support.server import serve
 from trio_agents import Agent, Image, ModelError, UserMessage
 from trio_agents.providers import _encoding
 
@@ -51,3 +52,13 @@ async def test_a_file_that_left_the_window_is_forgotten(protocol):
         asked = evolve(request(UserMessage(Image(data, "image/png"))), memo=memo)
         assert base64.b64encode(data).decode() in str(await body_sent(protocol, asked))
         assert len(memo) == 1
+
+
+async def test_a_body_in_pieces_passes_through_a_proxy(monkeypatch):
+    asked = request(UserMessage(Image(bytes(range(256)) * 1000, "image/png")))
+    async with serve(CHAT.answer("ok")) as proxy, serve(CHAT.answer("direct")) as server:
+        monkeypatch.setenv("http_proxy", proxy.url)
+        monkeypatch.setenv("no_proxy", "other.test")
+        async with CHAT.open(server.url) as model:
+            assert (await model.chat(asked)).text == "ok"
+    assert proxy.requests[0].json == await body_sent(CHAT, asked)

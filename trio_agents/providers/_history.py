@@ -8,7 +8,7 @@ import re
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attrs import evolve
 
@@ -30,7 +30,6 @@ from .._vocabulary.messages import (
 EMPTY = "(empty)"
 NO_RESULT = "No result of this call was recorded."
 
-_NOTHING_SAID = UserMessage(EMPTY)
 _OPENING = UserMessage("(The conversation begins.)")
 _STOPPED = AssistantMessage(INTERRUPTED_MARK.strip())
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
@@ -152,34 +151,35 @@ def _paired(
 
 def _in_turns(messages: Iterable[Message], rules: Rules) -> list[Message]:
     system: list[str] = []
-    runs: list[list[Message]] = []
+    turns: list[Any] = []
+    rewritten: dict[int, list[Any]] = {}  # By position, the parts of turns to join or to tidy.
     before: type | None = None
     for message in messages:
         if type(message) is SystemMessage:
             system += [message.text] if message.text.strip() else []
             continue
-        kind = type(message)
-        if kind is before:
-            runs[-1].append(message)
+        kind, parts = type(message), message.parts  # type: ignore[union-attr]
+        if kind is before and kind is not ToolResultMessage:
+            if (last := len(turns) - 1) not in rewritten:
+                rewritten[last] = list(turns[last].parts)
+            rewritten[last] += parts
             continue
-        if before is None and kind is AssistantMessage:
-            runs.append([_OPENING])
-        elif before is ToolResultMessage and kind is UserMessage and rules.reply_to_results:
-            runs.append([_STOPPED])
-        runs.append([message])
+        if kind is UserMessage:
+            if before is ToolResultMessage and rules.reply_to_results:
+                turns.append(_STOPPED)
+            if len(parts) != 1 or type(text := parts[0]) is not str or not text or text.isspace():
+                rewritten[len(turns)] = list(parts)
+        elif before is None:
+            turns.append(_OPENING)
+        turns.append(message)
         before = kind
-    turns: list[Message] = [SystemMessage("\n\n".join(system))] if system else []
-    for run in runs or [[_OPENING]]:
-        first = run[0]
-        if type(first) is UserMessage:
-            parts = not_blank([part for it in run for part in it.parts])  # type: ignore[union-attr, misc]
-            same = len(run) == 1 and len(parts) == len(first.parts)
-            turns.append(_NOTHING_SAID if not parts else first if same else UserMessage(parts))
-        elif type(first) is AssistantMessage and len(run) > 1:
-            turns.append(AssistantMessage([part for it in run for part in it.parts]))  # type: ignore[union-attr, misc]
-        else:
-            turns += run
-    return turns
+    for at, joined in rewritten.items():
+        is_users = type(turns[at]) is UserMessage
+        turns[at] = (
+            UserMessage(not_blank(joined) or EMPTY) if is_users else AssistantMessage(joined)
+        )
+    turns = turns or [_OPENING]
+    return [SystemMessage("\n\n".join(system)), *turns] if system else turns
 
 
 def not_blank(parts: Iterable[InputPart]) -> list[InputPart]:

@@ -49,6 +49,7 @@ class _Block:
 
 class MessagesDecoder(EventStreamDecoder):
     protocol = "anthropic"
+    reads_event_names = False
 
     def __init__(self) -> None:
         super().__init__()

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any
 
 from ..._vocabulary.errors import UnsupportedFeatureError
@@ -11,6 +10,8 @@ from ..._vocabulary.messages import (
     AssistantMessage,
     Image,
     InputPart,
+    Message,
+    ProviderPart,
     Text,
     Thinking,
     ToolCall,
@@ -35,9 +36,9 @@ def encode(request: ChatRequest, provider: str, claude: Claude, *, citations: bo
     settings = request.settings
     messages = portable(request.messages, provider, _RULES)
     # Citations and a schema exclude each other.
-    system, turns = system_and_turns(messages, partial(_blocks, cited=citations and not schema))
-    open_rounds = sum([type(it) is AssistantMessage for it in open_turn(messages)])
-    _drop_unanswered_server_calls(turns, open_rounds)
+    cited = citations and not schema
+    system, turns = system_and_turns(messages, lambda it: _blocks(it, cited))
+    _drop_unanswered_server_calls(turns, messages)
     last = turns[-1]["content"]
     if turns[-1]["role"] == "assistant" and last[-1]["type"] == "text":
         last[-1]["text"] = last[-1]["text"].rstrip()  # A prefill may not end in white space.
@@ -129,8 +130,9 @@ def _assistant(message: AssistantMessage) -> list[Json]:
     for part in message.parts:
         if type(part) is Text:
             if part.text.strip():
-                cited = part.extra if searched and part.extra else {}
-                blocks.append({"type": "text", "text": part.text, **cited})
+                blocks.append({"type": "text", "text": part.text})
+                if searched and part.extra:
+                    blocks[-1].update(part.extra)
         elif type(part) is ToolCall:
             call = {"type": "tool_use", "id": part.id, "name": part.name}
             blocks.append({**call, "input": part.arguments or {}, **(part.extra or {})})
@@ -147,13 +149,14 @@ def _assistant(message: AssistantMessage) -> list[Json]:
     return blocks
 
 
-def _drop_unanswered_server_calls(turns: Sequence[Json], open_rounds: int) -> None:
+def _drop_unanswered_server_calls(turns: Sequence[Json], messages: Sequence[Message]) -> None:
     """A provider-side call that was cut off is refused once the user has spoken again."""
+    if ProviderPart not in {type(part) for it in messages for part in getattr(it, "parts", ())}:
+        return
+    open_rounds = sum([type(it) is AssistantMessage for it in open_turn(messages)])
     answered: set[str] = set()
     for age, turn in enumerate([it for it in reversed(turns) if it["role"] == "assistant"]):
         blocks = turn["content"]
-        if len(blocks) == 1 and "text" in blocks[0]:
-            continue
         answered.update([str(block["tool_use_id"]) for block in blocks if "tool_use_id" in block])
         calls = {str(block.get("id")) for block in blocks if block.get("type") in _SERVER_CALLS}
         if age >= open_rounds and not calls <= answered:

@@ -23,8 +23,9 @@ class SigV4(SigV4Auth):
         }
         twin = AWSRequest("POST", str(request.url), signed)
         twin.context.update(timestamp=now, body=request.stream)
-        signature = self.signature(self.string_to_sign(twin, self.canonical_request(twin)), twin)
-        names = self.signed_headers(self.headers_to_sign(twin))
+        canonical = self.canonical_request(twin)
+        signature = self.signature(self.string_to_sign(twin, canonical), twin)
+        _, names, _ = canonical.rsplit("\n", 2)  # The signed headers come before the body's hash.
         headers["authorization"] = (
             f"AWS4-HMAC-SHA256 Credential={self.scope(twin)}, "
             f"SignedHeaders={names}, Signature={signature}"

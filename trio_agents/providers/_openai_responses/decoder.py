@@ -49,6 +49,7 @@ _OTHER = _Event()
 
 class ResponsesDecoder(EventStreamDecoder):
     protocol = "openai-responses"
+    reads_event_names = False
 
     def __init__(self) -> None:
         super().__init__()
