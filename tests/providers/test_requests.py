@@ -26,6 +26,11 @@ PNG, PDF = Image(b"a picture", "image/png"), Document(b"a report", "application/
 OLD_GEMINI = {"name": "gemini-2.5-flash"}
 NOVA_2 = {"name": "us.amazon.nova-2-lite-v1:0"}
 TOOLS = {"tools": [WEATHER]}
+FORCED = {**TOOLS, "tool_choice": "required"}
+DEEPSEEK = {"profile": "deepseek", "name": "deepseek-v4-pro"}
+MISTRAL = {"profile": "mistral", "name": "mistral-small-latest"}
+GPT_OSS = {"profile": "groq", "name": "openai/gpt-oss-20b"}
+GROK = {"profile": "xai", "name": "grok-4.5"}
 
 
 def output(**properties):
@@ -81,6 +86,18 @@ FORMS = [
     (CHAT, {"profile": "deepseek"}, {"reasoning": "none"}, "thinking", {"type": "disabled"}),
     (CHAT, {"profile": "azure"}, {"max_tokens": 9}, "max_completion_tokens", 9),
     (CHAT, {"profile": "groq"}, {"output": NUMBER}, "tool_choice", "required"),
+    (CHAT, DEEPSEEK, {**FORCED, "reasoning": "none"}, "tool_choice", "required"),
+    (CHAT, DEEPSEEK, {**FORCED, "extra_body": {"thinking": {"type": "disabled"}}},
+     "tool_choice", "required"),
+    (CHAT, {**DEEPSEEK, "name": "deepseek-chat"}, FORCED, "tool_choice", "required"),
+    (CHAT, MISTRAL, {"reasoning": "high"}, "reasoning_effort", "high"),
+    (CHAT, MISTRAL, {"extra_body": {"reasoning_effort": "low"}}, "reasoning_effort", "low"),
+    (CHAT, {**MISTRAL, "name": "mistral-large-4"}, {"reasoning": "low"}, "reasoning_effort", "low"),
+    (CHAT, {**GPT_OSS, "name": "qwen/qwen3.8-27b"}, {"reasoning": "low"},
+     "reasoning_effort", "low"),
+    (CHAT, {**GPT_OSS, "profile": "vllm"}, {"reasoning": "none"}, "reasoning_effort", "none"),
+    (CHAT, {**GROK, "name": "grok-4.20-non-reasoning"}, {"stop": "END"}, "stop", ["END"]),
+    (ANTHROPIC, {}, {"temperature": 0.5}, "temperature", 0.5),
 ]
 # fmt: on
 
@@ -123,6 +140,16 @@ REFUSALS = [
     (RESPONSES, {"profile": "ollama"}, request(**TOOLS, tool_choice="weather"), "tool_choice"),
     (CHAT, {"profile": "llamacpp"}, request(**TOOLS, tool_choice="required"), "tool_choice"),
     (CHAT, {"profile": "groq"}, showing(PDF), "documents"),
+    (CHAT, {"profile": "openai"}, showing(Document(b"x", "application/msword")), "msword"),
+    (CHAT, MISTRAL, request(reasoning="low"), "one of none, high$"),
+    (CHAT, GPT_OSS, request(reasoning="none"), "one of low, medium, high$"),
+    (RESPONSES, GPT_OSS, request(reasoning="xhigh"), "one of low, medium, high$"),
+    (CHAT, {**GPT_OSS, "name": "qwen/qwen3-32b"}, request(reasoning="low"), "one of none$"),
+    (CHAT, DEEPSEEK, request(**FORCED), 'reasoning="none"'),
+    (CHAT, {**DEEPSEEK, "name": "deepseek-chat"}, request(**FORCED, reasoning="low"), "a tool"),
+    (CHAT, GROK, request(stop="END"), "stop"),
+    (CHAT, GROK, request(reasoning="none"), "'none'"),
+    (RESPONSES, GROK, request(reasoning="minimal"), "'minimal'"),
 ]
 # fmt: on
 

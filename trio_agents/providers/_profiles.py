@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Literal, NamedTuple, TypeAlias, Unpack
+from typing import Literal, NamedTuple, TypeAlias, Unpack, get_args
 
 import httpx
 
@@ -11,12 +11,12 @@ from .._http.keys import Vendor
 from .._models.output_modes import OutputMode
 from .._vocabulary.errors import DefinitionError, UnsupportedFeatureError
 from .._vocabulary.messages import Document, Image
-from .._vocabulary.requests import ChatRequest
+from .._vocabulary.requests import ChatRequest, Effort, ModelSettings
 from ._encoding import quoted, text_of, tool_choice
 from ._history import Rules
 from ._http_model import HTTPModel, ModelOptions
 
-Feature: TypeAlias = Literal["images", "documents", "forced_tools"]
+Feature: TypeAlias = Literal["images", "documents", "forced_tools", "stop"]
 
 
 class Profile(NamedTuple):
@@ -33,7 +33,7 @@ class Profile(NamedTuple):
     #: Any header but `authorization` holds the bare key.
     key_header: str = "authorization"
     needs_key: bool = True
-    lacks: tuple[Feature, ...] = ()
+    lacks: tuple[Feature | Effort, ...] = ()
     output_mode: OutputMode = "native"
     limit_field: str = "max_tokens"
     #: Whether a stream tells its usage only when asked to.
@@ -52,6 +52,11 @@ class Profile(NamedTuple):
     cache_control: bool = False
     #: Whether Responses takes an output schema only in the field of Chat Completions.
     chat_schema_field: bool = False
+    #: What some of its models lack too, after a pattern for the start of their names.
+    models_lack: tuple[tuple[str, tuple[Feature | Effort, ...]], ...] = ()
+    #: Such a pattern for the models that reason unless they are told not to, if a model that
+    #: reasons cannot be made to call a tool.
+    unforceable_reasoners: str = ""
 
     @property
     def vendor(self) -> Vendor:
@@ -149,6 +154,11 @@ _PROFILES = (
         lacks=("documents",),
         output_mode="tool",
         limit_field="max_completion_tokens",
+        models_lack=(
+            ("openai/gpt-oss", ("none", "minimal", "xhigh")),
+            ("qwen/qwen3", ("minimal", "xhigh")),
+            ("qwen/qwen3-", ("low", "medium", "high")),
+        ),
     ),
     Profile(
         "deepseek",
@@ -159,6 +169,7 @@ _PROFILES = (
         strict_roles=True,
         reasoning="switch",
         thinking="with_calls",
+        unforceable_reasoners="deepseek-(v4|flash|reasoner)",
     ),
     Profile(
         "mistral",
@@ -169,13 +180,17 @@ _PROFILES = (
         call_id="[a-zA-Z0-9]{9}",
         strict_roles=True,
         thinking="content",
+        models_lack=(
+            ("mistral-(small-latest|medium-3-5)$", ("minimal", "low", "medium", "xhigh")),
+        ),
     ),
     Profile(
         "xai",
         "https://api.x.ai/v1",
         "XAI_API_KEY",
-        lacks=("documents",),
+        lacks=("documents", "minimal"),
         counts_reasoning_apart=True,
+        models_lack=(("grok-4(?!.*non-reasoning)", ("stop",)), (r"grok-4\.5\b", ("none",))),
     ),
 )
 PROFILES: Mapping[str, Profile] = {profile.name: profile for profile in _PROFILES}
@@ -195,11 +210,23 @@ class ProfiledModel(HTTPModel):
         profile: Profile | str | None = None,
         **options: Unpack[ModelOptions],
     ) -> None:
-        self.profile, url, key = _find_endpoint(profile, base_url, api_key)
+        profile, url, key = _find_endpoint(profile, base_url, api_key)
+        more = [it for names, lacks in profile.models_lack if re.match(names, name) for it in lacks]
+        self.profile = profile._replace(lacks=(*profile.lacks, *more))
         self.output_mode = self.profile.output_mode
         header = self.profile.key_header
         headers = {header: f"Bearer {key}" if header == "authorization" else key} if key else {}
         super().__init__(name, url, headers, key, **options)
+
+    def _refuse_what_it_lacks(self, settings: ModelSettings) -> None:
+        lacks = self.profile.lacks
+        if settings.stop and "stop" in lacks:
+            raise UnsupportedFeatureError(f"{self.name} takes no stop sequences")
+        if settings.reasoning in lacks:
+            efforts = ", ".join([it for it in get_args(Effort) if it not in lacks])
+            raise UnsupportedFeatureError(
+                f"{self.name} has no reasoning={settings.reasoning!r}; try one of {efforts}"
+            )
 
 
 def _find_endpoint(

@@ -37,6 +37,7 @@ class Anthropic(HTTPModel):
         **options: Unpack[ModelOptions],
     ) -> None:
         url, key = ANTHROPIC.resolve(base_url, api_key)
+        # The next version, 2026-10-21, refuses `temperature` and `top_p` for every model.
         headers = {"anthropic-version": "2023-06-01"}
         if key and api_key is None and not os.environ.get(_KEY):
             headers["authorization"] = f"Bearer {key}"

@@ -19,7 +19,8 @@ class OpenAIChat(ProfiledModel):
     protocol = "openai-chat"
 
     def _encode(self, request: ChatRequest, stream: bool) -> tuple[str, dict[str, Any]]:
-        body = encode(request, self.provider, self.profile)
+        self._refuse_what_it_lacks(request.settings)
+        body = encode(request, self.name, self.provider, self.profile)
         body["model"] = self.name
         if stream:
             body["stream"] = True

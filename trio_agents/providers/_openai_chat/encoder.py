@@ -1,5 +1,6 @@
 """Requests in the Chat Completions format."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,13 +18,13 @@ from ..._vocabulary.messages import (
     ToolResultMessage,
     UserMessage,
 )
-from ..._vocabulary.requests import ChatRequest
-from .._encoding import NOT_FORCED, Json, url_of, without_none
+from ..._vocabulary.requests import ChatRequest, ModelSettings
+from .._encoding import NOT_FORCED, Json, media_type_of, tool_choice, url_of, without_none
 from .._history import portable
 from .._profiles import Profile, as_text, history_rules, offered_choice
 
 
-def encode(request: ChatRequest, provider: str, profile: Profile) -> Json:
+def encode(request: ChatRequest, name: str, provider: str, profile: Profile) -> Json:
     settings = request.settings
     rules = history_rules(profile.call_id, profile.strict_roles, False)
     messages = _messages(portable(request.messages, provider, rules), profile)
@@ -42,6 +43,8 @@ def encode(request: ChatRequest, provider: str, profile: Profile) -> Json:
     if tools := [*tools, *(settings.provider_tools or ())]:
         choice: Any
         offered, choice = offered_choice(request, profile)
+        if choice not in NOT_FORCED and _reasons_unforceably(name, settings, profile):
+            choice = tool_choice(request, f'without reasoning="none", {name}')
         if choice not in NOT_FORCED and choice != "required":
             choice = {"type": "function", "function": {"name": choice}}
         if offered:
@@ -51,6 +54,14 @@ def encode(request: ChatRequest, provider: str, profile: Profile) -> Json:
     if request.output is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": request.output}
     return without_none(body)
+
+
+def _reasons_unforceably(name: str, settings: ModelSettings, profile: Profile) -> bool:
+    if not profile.unforceable_reasoners or "thinking" in (settings.extra_body or ()):
+        return False  # With a switch of the caller's own, the vendor judges.
+    if settings.reasoning is None:
+        return bool(re.match(profile.unforceable_reasoners, name))
+    return settings.reasoning != "none"
 
 
 def _reasoning(reasoning: str | int, profile: Profile) -> Json:
@@ -116,6 +127,8 @@ def _part(part: InputPart, profile: Profile) -> Json:
         return {"type": "image_url", "image_url": {"url": url_of(part)}}
     if part.url:
         raise UnsupportedFeatureError("Chat Completions takes a document's bytes, not its URL")
+    if profile.name == "openai" and (kind := media_type_of(part)) != "application/pdf":
+        raise UnsupportedFeatureError(f"OpenAIChat takes no {kind} files; OpenAIResponses may")
     file = {"filename": part.name or "document.pdf", "file_data": url_of(part)}
     return {"type": "file", "file": file}
 

@@ -17,6 +17,7 @@ class OpenAIResponses(ProfiledModel):
     protocol = "openai-responses"
 
     def _encode(self, request: ChatRequest, stream: bool) -> tuple[str, dict[str, Any]]:
+        self._refuse_what_it_lacks(request.settings)
         body = encode(request, self.name, self.provider, self.profile)
         if stream:
             body["stream"] = True
