@@ -155,7 +155,8 @@ class GeminiDecoder(EventStreamDecoder):
         # An error in mid-stream may come as bare JSON, outside any event.
         if self.finish is None and (found := _BARE_JSON.search(self._tail)):
             with suppress(ValueError):
-                self._response(_decode(self._tail[found.start() :]))
+                if (response := _decode(self._tail[found.start() :])).error:
+                    self._response(response)
         super().close()
 
     def flush(self) -> None:

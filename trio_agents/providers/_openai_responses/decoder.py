@@ -190,7 +190,7 @@ class ResponsesDecoder(EventStreamDecoder):
         status = response.get("status") or status
         if status not in ("completed", "incomplete"):
             raise IncompleteResponseError(
-                f"the response ended as {status}", status=200, retryable=status == "failed"
+                f"the response ended as {status!s:.80}", status=200, retryable=status == "failed"
             )
         if not self._saw_item:
             for index, item in enumerate(response.get("output") or ()):
