@@ -7,6 +7,8 @@ the checkout against the tests that reach its line, quickest first. Survivors ar
 
 import argparse
 import ast
+import compileall
+import gc
 import importlib
 import multiprocessing
 import os
@@ -34,9 +36,19 @@ TURNED = {
     ast.And: ast.Or,
     ast.Or: ast.And,
 }
-PYTEST = ["-q", "-x", "--tb=no", "-p", "no:cacheprovider"]
+PYTEST = ["-q", "-x", "--tb=no", "--assert=plain", "-p", "no:cacheprovider"]
 TESTS = ["tests/core", "tests/pipeline", "tests/durable", "-k", "not postgres and not temporal"]
-PRELOADED = ["trio.testing", "httpx", "attrs", "cattrs", "msgspec", "httptools", "pydantic"]
+PRELOADED = [
+    "trio.testing",
+    "httpx",
+    "attrs",
+    "cattrs",
+    "msgspec",
+    "httptools",
+    "hypothesis",
+    "pydantic.main",
+    "pytest_trio.plugin",
+]
 FIRST_TESTS = 12
 HUNG_SECONDS = 15
 
@@ -97,7 +109,9 @@ def passes(tests, seconds):
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         files = dict.fromkeys(test.partition("::")[0] for test in tests)
-        os._exit(pytest.main([*PYTEST, *files], [Chosen(tests, seconds)]))
+        os._exit(
+            pytest.main([*PYTEST, "-p", "pytest_trio.plugin", *files], [Chosen(tests, seconds)])
+        )
     _, status = os.waitpid(child, 0)
     subprocess.run(["pkill", "-KILL", "-g", str(child)])
     assert os.waitstatus_to_exitcode(status) not in (3, 5), "pytest did not find the tests"
@@ -128,8 +142,10 @@ def enter_copy(source, folder):
 def start_worker(source, folder):
     enter_copy(source, folder)
     os.environ["PYTHONDONTWRITEBYTECODE"], sys.dont_write_bytecode = "1", True
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     for name in PRELOADED:
         importlib.import_module(name)
+    gc.freeze()
 
 
 def measure():
@@ -145,6 +161,7 @@ def measure():
 def main(args, folder):
     copy = enter_copy(ROOT, folder)
     reached, seconds = measure()
+    compileall.compile_dir(copy, quiet=2)
     caught = set(args.log.read_text().splitlines()) if args.log.exists() else set()
     jobs, total = [], 0
     for file in args.files or sorted(Path("trio_agents/_runtime").rglob("*.py")):
@@ -162,6 +179,7 @@ def main(args, folder):
         multiprocessing.get_context("fork").Pool(args.jobs, start_worker, (copy, folder)) as pool,
         args.log.open("a", buffering=1) as log,
     ):
+        assert pool.apply(passes, (list(seconds), seconds)), "the tests fail with no mutant"
         for mutant, survived in pool.imap_unordered(survives, jobs):
             survivors += survived
             print(f"{mutant.line}: " * survived + mutant.name, file=sys.stdout if survived else log)
