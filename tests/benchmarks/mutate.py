@@ -12,6 +12,7 @@ import gc
 import importlib
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -20,7 +21,6 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
-from xml.etree import ElementTree
 
 import coverage
 import pytest
@@ -151,11 +151,10 @@ def start_worker(source, folder):
 def measure():
     """Which tests reach each line, and how long each test takes."""
     options = ["--cov=trio_agents/_runtime", "--cov-context=test", "--cov-report="]
-    timing = ["--junitxml=times.xml", "-o", "junit_family=legacy"]
-    subprocess.run([sys.executable, "-m", "pytest", *PYTEST, *options, *timing, *TESTS], check=True)
+    command = [sys.executable, "-m", "pytest", *PYTEST, "--durations=0", "--durations-min=0"]
+    report = subprocess.check_output([*command, *options, *TESTS], text=True)
     (reached := coverage.CoverageData()).read()
-    cases = ElementTree.parse("times.xml").iter("testcase")
-    return reached, {f"{it.get('file')}::{it.get('name')}": float(it.get("time")) for it in cases}
+    return reached, {test: float(it) for it, test in re.findall(r"(?m)^(\S+)s call +(.+)", report)}
 
 
 def main(args, folder):

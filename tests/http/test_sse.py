@@ -49,3 +49,9 @@ def test_the_split_never_matters(tokens):
 def test_an_endless_event_is_refused():
     with pytest.raises(ModelError, match="passes"):
         decode(b"data: ", *[b"x" * 2**20] * 33)
+
+
+@given(st.lists(st.sampled_from([b"event: a\n", b"data: b\n", b"data: \n", b"id: 1\n", b"\n"])))
+def test_the_data_is_the_same_without_names(lines):
+    stream = b"event: a\n" + b"".join(lines) + b"\n"
+    assert sse.SSEDecoder(names=False).feed(stream) == [data for _, data in decode(stream)]

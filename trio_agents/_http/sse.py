@@ -13,11 +13,15 @@ class NamedEvent(bytes):
 
 
 class SSEDecoder:
-    """Events with no data are skipped, and so is one that the stream's end cuts off."""
+    """Events with no data are skipped, and so is one that the stream's end cuts off.
 
-    __slots__ = ("_after_cr", "_pending", "_started")
+    With `names=False`, an event that has a name may come without it.
+    """
 
-    def __init__(self) -> None:
+    __slots__ = ("_after_cr", "_names", "_pending", "_started")
+
+    def __init__(self, *, names: bool = True) -> None:
+        self._names = names
         self._pending = bytearray()
         self._after_cr = self._started = False
 
@@ -42,6 +46,10 @@ class SSEDecoder:
             # The usual case, with no work in Python for each event: one data line apiece.
             events = data[6:-2].split(b"\n\ndata: ")
             if all(events) and _LF not in b"".join(events):
+                return events
+        elif not self._names and data.startswith(b"event: "):
+            events = [it.partition(b"\ndata: ")[2] for it in data[:-2].split(b"\n\nevent: ")]
+            if data.count(b"\n") == 3 * len(events) and all(events):
                 return events
         return [event for block in data.split(b"\n\n") if (event := _parse_event(block))]
 

@@ -40,6 +40,8 @@ class CallDraft:
         """Whether the arguments have closed their outermost brace. Each piece is read once."""
         if not self._pieces or not self._pieces[-1].rstrip().endswith("}"):
             return False
+        if not self._scanned and self.call().arguments is not None:
+            return True  # Parsing is several times quicker than scanning, and is needed anyway.
         # The text never ends inside an escape here, so no escape spans two scans.
         text, position = "".join(self._pieces[self._scanned :]), 0
         self._scanned = len(self._pieces)

@@ -131,8 +131,10 @@ class Decoder(ABC):
                 delta = PartialThinking(mend(PartialThinking, delta.text))
             elif isinstance(delta, ToolCallDelta):
                 delta = evolve(delta, arguments=mend(delta.index, delta.arguments))
-            elif isinstance(delta, Finish) and str in held:
-                mended.append(mend_surrogates(held.pop(str)))
+            elif isinstance(delta, Finish):
+                delta = evolve(delta, refusal=mend_surrogates(delta.refusal))
+                if str in held:
+                    mended.append(mend_surrogates(held.pop(str)))
             mended.append(delta)
         return mended
 
@@ -140,9 +142,11 @@ class Decoder(ABC):
 class EventStreamDecoder(Decoder):
     """A decoder of server-sent events."""
 
+    reads_event_names = True
+
     def __init__(self) -> None:
         super().__init__()
-        self._events = SSEDecoder()
+        self._events = SSEDecoder(names=self.reads_event_names)
 
     def feed(self, data: bytes) -> None:
         if events := self._events.feed(data):
