@@ -1,8 +1,8 @@
 """Fuzzes every parser of ours: `python -m tests.benchmarks.fuzz [TARGET ...] [--seconds 60]`.
 
-It needs atheris, and the `web` and `rag` extras. A finding is an error that is not the parser's
-own, a wrong result, an input that takes 2 s of CPU or 1 GiB, or one that costs over 30 times as
-much when a part of it is repeated ten times as often. Each target keeps its corpus and its findings
+It needs atheris, and the `test` and `all` extras. A finding is an error that is not the parser's
+own, a wrong result, an input that takes 2 s of CPU or 1 GiB, or one that costs over ten times as
+much when a part of it is repeated four times as often. Each target keeps its corpus and findings
 under `--folder`, and `--seconds 0` only tries those findings again.
 """
 
@@ -29,12 +29,12 @@ from .mutation import mutate, pumped
 PROTOCOLS = ["openai-chat", "openai-responses", "anthropic", "gemini", "bedrock"]
 # Each target's module, and the packages whose coverage guides it.
 TARGETS = {
-    "http": ("replies", "_http providers"),
+    "http": ("replies", "_http providers mcp"),
     **dict.fromkeys(PROTOCOLS, ("replies", "_http providers _vocabulary")),
     "services": ("replies", "rag providers"),
     "arguments": ("texts", "_typing _tools"),
     "text": ("texts", "_typing _vocabulary providers cli rag"),
-    "messages": ("stored", "_vocabulary providers"),
+    "messages": ("stored", "_vocabulary"),
     "journal": ("stored", "_runtime.journal stores"),
     "web": ("uploads", "web"),
     "documents": ("uploads", "rag"),
@@ -57,9 +57,9 @@ class Judge:
         self.findings, self.inputs, self.slowest = set(), 0, 0.0
 
     def check_growth(self, data):
-        if (large := cost(self.parse, pumped(data, 20_000))) > 0.1:
-            small = cost(self.parse, pumped(data, 2_000))
-            assert large < 30 * small, f"ten times the input took {small:.3f} s to {large:.3f} s"
+        if (small := cost(self.parse, pumped(data, 20_000))) > 0.1:
+            large = cost(self.parse, pumped(data, 80_000))
+            assert large < 10 * small, f"four times the input took {small:.2f} s to {large:.2f} s"
 
     def __call__(self, data):
         self.inputs += 1

@@ -18,6 +18,7 @@ from trio_agents._http.exchange import Exchange
 from trio_agents._http.failures import error_from_response
 from trio_agents._http.sse import SSEDecoder
 from trio_agents._vocabulary.assembly import ResponseBuilder
+from trio_agents.mcp._lines import Lines
 from trio_agents.providers._bedrock.frames import FrameDecoder, text_headers
 
 from .mutation import pieces
@@ -155,7 +156,7 @@ def events_by_the_standard(data):
 
 
 def http(data):
-    """A response's framing, its error and advice on retrying, and both kinds of event stream."""
+    """A response's framing, error and Retry-After, both kinds of event, and MCP's lines."""
 
     async def read():
         exchange = Exchange(httpx.Request("POST", "http://unused"), Recorded(data), id)
@@ -174,6 +175,9 @@ def http(data):
         frames = FrameDecoder()
         for piece in pieces(data):
             list(frames.feed(piece))
+    lines = Lines()
+    found = [line for piece in pieces(data) for line in lines.feed(piece)]
+    assert found == [line + b"\n" for line in data.split(b"\n")[:-1] if line.strip()]
 
 
 def responses():

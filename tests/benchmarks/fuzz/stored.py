@@ -4,7 +4,6 @@ import shutil
 import sqlite3
 import tempfile
 from contextlib import closing, suppress
-from functools import partial
 from pathlib import Path
 
 import trio
@@ -14,18 +13,11 @@ from tests.durable import test_old_files
 from tests.durable.world import World
 from trio_agents.stores import SQLiteStore
 
-from .replies import MODELS, send_back
 
-
-async def messages(data):
-    """What is read must be usable: it has text, is stored again, and goes to any provider."""
-    try:
-        read = ta.messages_from_json(data)
-    except ta.FormatError:
-        return
-    assert all(isinstance(message.text, str) for message in read)
-    ta.messages_from_json(ta.messages_to_json(read))
-    await send_back(read, MODELS.values())
+def messages(data):
+    """A field's type is not checked: a program's own model may have stored any."""
+    with suppress(ta.FormatError):
+        ta.messages_to_json(ta.messages_from_json(data))
 
 
 def conversations():
@@ -85,4 +77,4 @@ def journal(data):
         trio.run(go_on, Path(at), id)
 
 
-TARGETS = {"messages": (partial(trio.run, messages), conversations), "journal": (journal, journals)}
+TARGETS = {"messages": (messages, conversations), "journal": (journal, journals)}

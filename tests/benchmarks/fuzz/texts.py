@@ -134,7 +134,8 @@ def some_texts():
     yield b"Do {it}, {{so}}.\n\nArgs:\n    a (int): b\n        c\n\nReturns:\n    d"
     yield b"A.\n\n:param int c: d\n:returns: e\n\nParameters\n---\nf : int\n    g"
     yield b'So <%s\n[{"name": "f", "arguments": {"a": "}"}}, {"name": "g"' % OPEN_CALLS.encode()
-    yield "\x1b[1;31ma\x1b]8;;b\x07\x1bP1\x1b\\\x9b0m\x1b(B 東京タワー é ﬁ हिन्दी".encode()
+    yield "\x1b[1;31ma\x1b]8;;b\x07\x1bP1\x1b\\\x9b0m\x1b(B".encode()
+    yield "東京タワー é\u0301\u0316 ﬁ हिन्दी".encode()
 
 
 TARGETS = {"arguments": (arguments, some_arguments), "text": (text, some_texts)}

@@ -1,0 +1,1 @@
+"""A trial for each row of docs/limits.md."""
