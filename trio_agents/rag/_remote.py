@@ -6,10 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar, Unpack
 
+import msgspec
+
 from .._http.keys import Vendor
 from .._http.service import HTTPService, ServiceOptions
 from .._vocabulary.json import dumps, loads
 from .._vocabulary.results import Content
+from ..providers._decoder import string
 from ..providers._openai_chat import OPENAI
 from ._concurrency import gather
 from ._embedding import TokenLimit, best_scored, observed, searchable_text
@@ -123,7 +126,7 @@ class OpenAIEmbeddings(_Service):
 
 def _vector(embedding: Any) -> Sequence[float]:
     if isinstance(embedding, list):
-        return embedding
+        return msgspec.convert(embedding, list[float])
     data = b64decode(embedding, validate=True)
     if len(data) % 4:
         raise ValueError("a vector is cut short")
@@ -205,13 +208,13 @@ class TavilySearch(_Service):
 
 
 def _web_passages(reply: Any) -> list[Content]:
-    answer = [Content(reply["answer"], source="Tavily")] if reply.get("answer") else []
-    return answer + [
+    answer = string(reply.get("answer"))
+    return [Content(answer, source="Tavily")] * bool(answer) + [
         Content(
-            result["content"] or "",
-            source=result["url"],
-            score=result.get("score"),
-            metadata={"heading": result.get("title")},
+            string(result["content"]),
+            source=string(result["url"]),
+            score=msgspec.convert(result.get("score"), float | None),
+            metadata={"heading": string(result.get("title")) or None},
         )
         for result in reply["results"]
     ]
