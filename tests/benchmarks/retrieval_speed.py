@@ -1,15 +1,16 @@
 """Retrieval beside LangChain's, on the same embeddings.
 
-pip install ".[rag]" langchain-core
-python tests/benchmarks/retrieval_speed.py
+pip install ".[rag]" langchain-core uvloop
+python tests/benchmarks/retrieval_speed.py [PASSAGES ...]
 """
 
-import asyncio
 import statistics
+import sys
 import time
 
 import numpy as np
 import trio
+import uvloop
 from langchain_core.embeddings import Embeddings
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.output_parsers import StrOutputParser
@@ -104,13 +105,14 @@ async def five_slow_retrievers():
 
 if __name__ == "__main__":
     trio.run(five_slow_retrievers)
-    for size, repeat in ((10, 200), (100, 100), (1000, 20), (100_000, 1)):
+    print("\n| Passages | Retrieval | LangChain's retriever | Ratio ", end="")
+    print("| Whole answer | LangChain's chain | Ratio |\n" + "| --- " * 7 + "|")
+    for size, repeat in ((10, 500), (100, 100), (1000, 20), (100_000, 1)):
+        if sys.argv[1:] and str(size) not in sys.argv[1:]:
+            continue
         texts = [f"passage {n}" for n in range(size)]
         found, us = trio.run(ours, texts, max(repeat, 20))
-        expected, them = asyncio.run(theirs(texts, repeat))
+        expected, them = uvloop.run(theirs(texts, repeat))
         assert found == expected
-        for name in us:
-            print(
-                f"{size:>7,} passages, {name:9}: {us[name]:8.3f} ms of CPU against "
-                f"{them[name]:8.3f}, {them[name] / us[name]:.1f} times less"
-            )
+        cells = [f"{us[job]:.3f} | {them[job]:,.2f} | {them[job] / us[job]:.1f}" for job in us]
+        print(f"| {size:,} |", " | ".join(cells), "|", flush=True)

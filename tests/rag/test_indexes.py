@@ -2,6 +2,7 @@
 
 import shutil
 import sqlite3
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import trio
 from tests.rag.helpers import WordEmbedder, everything, texts
 from trio_agents import Agent, DefinitionError, FormatError, ModelError, StoreError, UsageError, rag
 from trio_agents.rag import AnyOf, Content, Range, Retrieval, retrieval_tool
+from trio_agents.rag._fusion import fuse_keys
+from trio_agents.rag._keywords import terms
 from trio_agents.testing import ScriptedModel, cancellation_sweep, tool_call
 
 every_index = pytest.mark.parametrize("new_index", ["memory", "sqlite", "postgres"], indirect=True)
@@ -286,3 +289,63 @@ async def test_postgres_keeps_named_indexes_apart_and_its_password_hidden(new_in
     with pytest.raises(StoreError, match="does not exist") as caught:
         await wrong.count()
     assert "hunter22" not in f"{caught.value} {wrong!r}"
+
+
+@postgres
+@pytest.mark.parametrize("where", [None, {"odd": True}])
+async def test_postgres_fuses_its_rankings_as_the_others_do(index, where, monkeypatch):
+    monkeypatch.setattr("trio_agents.rag._postgres_tables._EXACT_ROWS", 5)
+    await index.upsert(
+        Content(f"w{n % 7} w{n % 11} w{n % 13} x{n}", id=str(n), metadata={"odd": n % 2 == 1})
+        for n in range(40)
+    )
+    near, alike, both = [
+        await index.search("w3 w5 x9", top=50, where=where, mode=mode)
+        for mode in ("vectors", "keywords", "hybrid")
+    ]
+    assert len(near) == (20 if where else 40)
+    assert near[:3] == await index.search("w3 w5 x9", top=3, where=where, mode="vectors")
+    fused = fuse_keys([content.id for content in ranking] for ranking in (near, alike))
+    assert [(content.id, content.score) for content in both] == fused
+
+
+@postgres
+async def test_a_postgres_search_outlives_its_connection_and_names_a_fault(index, postgres_dsn):
+    import psycopg
+
+    await index.upsert(PASSAGES)
+    with psycopg.connect(postgres_dsn, autocommit=True) as admin:
+        admin.execute(
+            "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity"
+            " WHERE datname = current_database() AND pid <> pg_backend_pid()"
+        )
+        many = AnyOf(f"{n:0500}" for n in range(5000))  # More than a socket takes at once.
+        assert len(await everything(index)) == 3
+        assert await index.search("refunds", where={"tags": many}) == []
+        admin.execute("DROP TABLE rag_passages")
+        with pytest.raises(StoreError, match="rag_passages"):
+            await everything(index)
+
+
+@pytest.mark.parametrize("new_index", ["memory"], indirect=True)
+async def test_only_a_small_index_in_memory_is_searched_on_the_loop(index, monkeypatch):
+    await index.upsert(PASSAGES)
+    search, on_loop = index._tables.search, []
+
+    def watched(wanted):
+        on_loop.append(threading.current_thread() is threading.main_thread())
+        return search(wanted)
+
+    monkeypatch.setattr(index._tables, "search", watched)
+    assert (await index.search("refunds"))[0].id == "a"
+    with trio.CancelScope() as scope:
+        scope.cancel()
+        await index.search("refunds", mode="keywords")
+    await index.upsert([Content("word " * 100_000)])
+    assert (await index.search("refunds"))[0].id == "a"
+    assert on_loop == [True, False]
+
+
+def test_ascii_text_gives_the_terms_of_any_other():
+    for text in ("".join(map(chr, range(128))), "A_b " + "X" * 130, "x" * 64, " "):
+        assert [*terms(text), "e"] == terms(f"{text} é")

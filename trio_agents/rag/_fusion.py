@@ -8,14 +8,14 @@ from .._vocabulary.results import Content
 
 K = TypeVar("K", bound=Hashable)
 
-_DAMPING = 60
+DAMPING = 60
 
 
 def fuse_keys(rankings: Iterable[Iterable[K]]) -> list[tuple[K, float]]:
     """Each key with its score, best first. Of equals, the one that was seen first leads."""
     scores: dict[K, float] = {}
     for ranking in rankings:
-        for rank, key in enumerate(dict.fromkeys(ranking), _DAMPING + 1):
+        for rank, key in enumerate(dict.fromkeys(ranking), DAMPING + 1):
             scores[key] = scores.get(key, 0.0) + 1 / rank
     return sorted(scores.items(), key=itemgetter(1), reverse=True)
 

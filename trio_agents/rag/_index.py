@@ -3,8 +3,9 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from inspect import isawaitable
-from typing import Any, Literal, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 import trio
 from attrs import evolve, frozen
@@ -15,7 +16,6 @@ from .._vocabulary.json import dumps, loads, mend_surrogates
 from .._vocabulary.results import Content, Invocation
 from ._embedding import Embedder, searchable_text
 from ._filters import Conditions, Filter, Scalar, attributes_of, checked_text, conditions_of
-from ._fusion import fuse_keys
 from ._keywords import query_terms, terms
 from ._local import LocalEmbeddings
 from ._stages import Query, Retriever, as_query, shortened
@@ -23,13 +23,14 @@ from ._vectors import Vector, unit_vectors
 
 T = TypeVar("T")
 Mode: TypeAlias = Literal["hybrid", "vectors", "keywords"]
-Ranking: TypeAlias = list[tuple[int, float]]
+Hit: TypeAlias = tuple[str, str, str | None, str, float]  # Id, text, source, metadata and score.
 
 FORMAT_VERSION = 1
 MAX_TOP = 1000
 MAX_ID_CHARACTERS = 500
 _FUSION_DEPTH = 50
 _PASSAGES_PER_REQUEST = 1024
+_FEW_VECTORS = 16  # Scaling so many takes less of the loop than a hop to a thread does.
 
 
 @frozen
@@ -57,8 +58,19 @@ class Row:
     version: str | None = None
 
 
+class Search(NamedTuple):
+    """The best `depth` by `vector`, by `words` or by each, and of those the best `top`."""
+
+    mode: Mode
+    vector: Vector | None
+    words: Sequence[str]
+    conditions: Conditions
+    depth: int
+    top: int
+
+
 class Tables(Protocol):
-    """An index's tables, inside one transaction. Every method blocks. Rows have numbers."""
+    """An index's tables. Every method blocks."""
 
     def settings(self) -> dict[str, str]:
         """Empty if the tables are not there."""
@@ -76,10 +88,8 @@ class Tables(Protocol):
     def versions(self, collection: str) -> Iterable[tuple[str, str, int]]:
         """Each document's path and version, and how many passages it has now."""
 
-    def nearest(self, vector: Vector, top: int, conditions: Conditions) -> Ranking: ...
-    def matching(self, words: Sequence[str], top: int, conditions: Conditions) -> Ranking: ...
-    def fetch(self, numbers: Sequence[int]) -> Iterable[tuple[int, str, str, str | None, str]]:
-        """Each row's number, id, text, source and metadata."""
+    def search(self, search: Search) -> Sequence[Hit]:
+        """Best first, and all from one state of the index."""
 
 
 def storable(text: str) -> str:
@@ -131,7 +141,7 @@ class Index(ABC):
 
     @abstractmethod
     async def _transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
-        """Run `work` in one transaction, off the loop."""
+        """Run `work` without blocking the loop. If it is to `write`, it is one transaction."""
 
     @abstractmethod
     async def aclose(self) -> None:
@@ -180,14 +190,14 @@ class Index(ABC):
             )
         self._dimensions = int(settings["dimensions"])
 
-    def _fits(self, tables: Tables, vector: Vector) -> bool:
-        """Whether the index has had vectors yet. Raises if they are of another size."""
+    def _fits(self, size: int | None, tables: Tables) -> bool:
+        """Whether the index has had vectors yet. Raises if a `size` is given that is not theirs."""
         if self._dimensions is None:
             self._check(tables.settings())
-        if self._dimensions not in (None, len(vector)):
+        if size is not None and self._dimensions not in (None, size):
             raise FormatError(
                 f"{self!r} holds vectors of {self._dimensions} dimensions, "
-                f"but {self.embedder.name} now gives {len(vector)}"
+                f"but {self.embedder.name} now gives {size}"
             )
         return self._dimensions is not None
 
@@ -239,18 +249,21 @@ class Index(ABC):
     ) -> None:
         await self._open()
         wanted = {row.digest: content for row, content in zip(rows, contents, strict=True)}
-        vectors = await self._transact(lambda tables: tables.vectors(list(wanted)))
+        vectors = await self._transact(
+            lambda tables: tables.vectors(list(wanted)) if self._fits(None, tables) else {}
+        )
         missing = [digest for digest in wanted if digest not in vectors]
         for start in range(0, len(missing), _PASSAGES_PER_REQUEST):
             digests = missing[start : start + _PASSAGES_PER_REQUEST]
             texts = [storable(searchable_text(wanted[digest])) for digest in digests]
             answer = await self.embedder.embed(texts)
-            units = await trio.to_thread.run_sync(unit_vectors, answer, len(texts))
+            scale = partial(unit_vectors, answer, len(texts))
+            units = scale() if len(texts) <= _FEW_VECTORS else await trio.to_thread.run_sync(scale)
             vectors.update(zip(digests, units, strict=True))
 
         def write(tables: Tables) -> None:
-            sizes = {len(vector): vector for vector in vectors.values()}
-            if not all([self._fits(tables, vector) for vector in sizes.values()]):  # noqa: C419
+            sizes = set(map(len, vectors.values()))
+            if not all([self._fits(size, tables) for size in sizes]):  # noqa: C419
                 if len(sizes) > 1:
                     raise ModelError(f"the embedder gave vectors of the sizes {sorted(sizes)}")
                 tables.record({"embedder": self.embedder.name, "dimensions": str(*sizes)})
@@ -306,30 +319,21 @@ class Index(ABC):
         vector = None if mode == "keywords" else await self._embed_query(text)
         words = [] if mode == "vectors" else query_terms(text)
         depth = max(top, _FUSION_DEPTH) if mode == "hybrid" else top
+        size = self._dimensions if vector is None else len(vector)
+        if size != self._dimensions and not await self._transact(partial(self._fits, size)):
+            return []
+        hits = await self._search(Search(mode, vector, words, conditions, depth, top))
+        return [
+            Content(text, source=source, score=score, metadata=loads(metadata), id=id)
+            for id, text, source, metadata, score in hits
+        ]
 
-        def find(tables: Tables) -> list[Content]:
-            rankings = []
-            if vector is not None and self._fits(tables, vector):
-                rankings.append(tables.nearest(vector, depth, conditions))
-            if words:
-                rankings.append(tables.matching(words, depth, conditions))
-            if mode == "hybrid":
-                rankings = [fuse_keys([number for number, _ in each] for each in rankings)]
-            scores = dict(rankings[0][:top]) if rankings else {}
-            found = {
-                number: Content(text, source=source, score=scores[number], metadata=loads(m), id=id)
-                for number, id, text, source, m in tables.fetch(list(scores))
-            }
-            return [found[number] for number in scores]
-
-        return await self._transact(find)
+    async def _search(self, search: Search) -> Sequence[Hit]:
+        return await self._transact(lambda tables: tables.search(search))
 
     async def _embed_query(self, text: str) -> Vector:
         own = getattr(self.embedder, "embed_query", None)
-        vector: Vector = unit_vectors(
-            [await own(text)] if own else await self.embedder.embed([text]), 1
-        )[0]
-        return vector
+        return unit_vectors([await own(text)] if own else await self.embedder.embed([text]), 1)[0]
 
     async def __call__(self, query: str, /) -> list[Content]:
         return await self.search(query)

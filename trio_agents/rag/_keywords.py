@@ -13,6 +13,7 @@ _UNSPACED = f"{_HAN}\u0e01-\u0e4e\u0e81-\u0ece\u3041-\u3096\u30a1-\u30fa\u30fc\u
 _INDIC = "\u0900-\u0963\u0966-\u0df3"  # Their vowel signs are not \w.
 _WORD = re.compile(f"([{_UNSPACED}]+)|((?:[^\\W_{_UNSPACED}]|[{_INDIC}]){{1,64}})")
 _ASCII_WORD = re.compile("[a-z0-9]{1,64}")
+_ASCII_FOLDED = "".join(c.lower() if c.isalnum() else " " for c in map(chr, range(128)))
 _HAN_CHARACTER = re.compile(f"[{_HAN}]")
 _ACCENT = re.compile("[\u0300-\u036f]")
 
@@ -28,7 +29,8 @@ _COMMON = frozenset(_COMMON_WORDS.split())
 def terms(text: str) -> list[str]:
     """Words with no case or accents. Unspaced text gives its overlapping pairs of characters."""
     if text.isascii():
-        return _ASCII_WORD.findall(text.lower())
+        words = text.translate(_ASCII_FOLDED).split()
+        return words if max(map(len, words), default=0) <= 64 else _ASCII_WORD.findall(text.lower())
     plain = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
     found = []
     for run, word in _WORD.findall(unicodedata.normalize("NFC", plain)):

@@ -1,10 +1,14 @@
-"""An index in PostgreSQL. psycopg's async API needs asyncio, so the blocking one is threaded."""
+"""An index in PostgreSQL. psycopg's async API needs asyncio, so the blocking one is threaded.
+
+A search costs less than a hop to a thread does, so the loop sends it itself, through libpq.
+"""
 
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
@@ -13,17 +17,18 @@ from .._vocabulary.errors import DefinitionError, StoreError
 from .._vocabulary.extras import needs_extra
 from ..stores._postgres import connection_settings
 from ._embedding import Embedder
-from ._index import Index, Tables
+from ._index import Hit, Index, Search, Tables
 from ._postgres_tables import PostgresTables
 from ._retrieval import require_positive
 
 with needs_extra("postgres"):
     import psycopg
+    from psycopg import pq
+    from psycopg.adapt import Transformer
 
 T = TypeVar("T")
 
 _STOP_SECONDS = 5.0
-_READ = "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SET LOCAL jit = off"
 # Writers take turns, so that two versions of a document cannot mix.
 _WRITE = "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(hashtext('rag {}'))"
 
@@ -49,6 +54,42 @@ class _Transaction:
                     return
                 self.connection.cancel_safe(timeout=_STOP_SECONDS)
             time.sleep(0.01)
+
+
+async def _last_result(connection: "psycopg.Connection[Any]") -> Any:
+    libpq, last = connection.pgconn, None
+    while libpq.flush():
+        await trio.lowlevel.wait_writable(libpq.socket)
+    while True:
+        while libpq.is_busy():
+            await trio.lowlevel.wait_readable(libpq.socket)
+            libpq.consume_input()
+        if (result := libpq.get_result()) is None:
+            return last
+        last = result
+
+
+async def _ask(connection: "psycopg.Connection[Any]", statements: str) -> list[Any]:
+    """The last statement's rows. If this raises, it is stopped and the connection closed."""
+    try:
+        connection.pgconn.send_query(statements.encode())
+        result = await _last_result(connection)
+        if result.status != pq.ExecStatus.TUPLES_OK:
+            raise psycopg.DatabaseError(result.error_message.decode(errors="replace").strip())
+    except BaseException:
+        try:
+            with trio.move_on_after(_STOP_SECONDS, shield=True), suppress(psycopg.Error):
+                cancel = partial(connection.cancel_safe, timeout=_STOP_SECONDS)
+                while connection.pgconn.transaction_status == pq.TransactionStatus.ACTIVE:
+                    await trio.to_thread.run_sync(cancel)
+                    with trio.move_on_after(0.01):
+                        await _last_result(connection)
+        finally:
+            connection.close()
+        raise
+    rows = Transformer(connection)
+    rows.set_pgresult(result)
+    return rows.load_rows(0, result.ntuples, tuple)
 
 
 class PostgresIndex(Index):
@@ -78,9 +119,12 @@ class PostgresIndex(Index):
     def __repr__(self) -> str:
         return f"PostgresIndex({self._settings.get('dbname', '')!r}, name={self._name!r})"
 
-    def _begin(self, transaction: _Transaction, statement: str) -> "psycopg.Connection[Any]":
+    def _attempt(
+        self, transaction: _Transaction, work: Callable[[Tables], T], write: bool
+    ) -> tuple["psycopg.Connection[Any]", T]:
         """The server may have dropped an idle connection, and then the next one is tried."""
         while True:
+            transaction.check()
             try:
                 connection, fresh = self._idle.pop(), False
             except IndexError:
@@ -89,8 +133,9 @@ class PostgresIndex(Index):
                 transaction.connection = connection
             transaction.check()
             try:
-                connection.execute(statement)
-                return connection
+                if write:
+                    connection.execute(_WRITE.format(self._name))
+                return connection, work(PostgresTables(connection, self._name, transaction.check))
             except psycopg.OperationalError:
                 if fresh or not connection.broken:
                     raise
@@ -100,11 +145,10 @@ class PostgresIndex(Index):
     def _run(self, transaction: _Transaction, work: Callable[[Tables], T], write: bool) -> T:
         committed = False
         try:
+            connection, result = self._attempt(transaction, work, write)
             transaction.check()
-            connection = self._begin(transaction, _WRITE.format(self._name) if write else _READ)
-            result = work(PostgresTables(connection, self._name, transaction.check))
-            transaction.check()
-            connection.execute("COMMIT")
+            if write:
+                connection.execute("COMMIT")
             committed = True
             return result
         except psycopg.Error as error:
@@ -129,6 +173,17 @@ class PostgresIndex(Index):
                 if transaction.connection is not None:
                     with trio.move_on_after(_STOP_SECONDS, shield=True):
                         await trio.to_thread.run_sync(transaction.stop, abandon_on_cancel=True)
+
+    async def _search(self, search: Search) -> Sequence[Hit]:
+        async with self._slots:
+            # With no idle connection, or after an error, a thread connects and says what is wrong.
+            with suppress(IndexError, psycopg.Error):
+                connection = self._idle.pop()
+                tables = PostgresTables(connection, self._name, lambda: None)
+                hits = await _ask(connection, tables.statements_for(search))
+                self._idle.append(connection)
+                return hits
+        return await super()._search(search)
 
     async def aclose(self) -> None:
         self._ready, self._dimensions = False, None

@@ -4,10 +4,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .._vocabulary.errors import StoreError
+from .._vocabulary.extras import needs_extra
 from .._vocabulary.json import dumps, loads
 from ._filters import AnyOf, Conditions
-from ._index import Ranking, Row
+from ._fusion import DAMPING
+from ._index import Hit, Row, Search
 from ._vectors import Vector, as_vector
+
+with needs_extra("postgres"):
+    from psycopg import ClientCursor
 
 MAX_DIMENSIONS = 4000  # Of halfvec in an HNSW index.
 _CANDIDATES = 200
@@ -30,10 +35,28 @@ _SCHEMA = (
     "CREATE INDEX ON {passages} USING gin (words)",
 )
 
+# A search is one statement, so it takes one round trip and sees one state of the index.
+# HNSW may give up before it has found enough rows that match, and it cannot serve the second order.
+_NEAREST = """
+    WITH query AS MATERIALIZED (SELECT %(vector)s::halfvec AS wanted),
+    rough AS MATERIALIZED (
+        SELECT number, vector <#> (TABLE query) AS distance FROM {passages}
+        WHERE {where} AND {many} ORDER BY distance LIMIT %(depth)s),
+    enough AS (SELECT count(*) = %(depth)s FROM rough)
+    SELECT number, -distance AS score FROM rough WHERE (TABLE enough)
+    UNION ALL (
+        SELECT number, -(vector <#> (TABLE query)) AS score FROM {passages}
+        WHERE {where} AND NOT (TABLE enough) ORDER BY score DESC, number LIMIT %(depth)s)
+"""
+_MANY = """EXISTS (
+    WITH matching AS MATERIALIZED (SELECT FROM {passages} WHERE {where})
+    SELECT FROM matching OFFSET %(few)s)
+"""
 # ts_rank does not know how rare a word is, so each word's rank is weighted as in BM25.
 _MATCHING = """
     WITH wanted AS (
-        SELECT DISTINCT plainto_tsquery('english', term) AS word FROM unnest(%s::text[]) term),
+        SELECT DISTINCT plainto_tsquery('english', term) AS word
+        FROM unnest(%(words)s::text[]) term),
     hits AS MATERIALIZED (
         SELECT numbers, ranks, cardinality(numbers)::float8 AS df FROM wanted, LATERAL (
             SELECT array_agg(number) AS numbers, array_agg(ts_rank(words, word, 1)) AS ranks
@@ -43,26 +66,41 @@ _MATCHING = """
         FROM pg_class WHERE oid = '{passages}'::regclass)
     SELECT number, sum(rank * ln(1 + (n - df + 0.5) / (df + 0.5))) AS score
     FROM hits, total, unnest(numbers, ranks) AS hit (number, rank)
-    GROUP BY number ORDER BY score DESC, number LIMIT %s
+    GROUP BY number ORDER BY score DESC, number LIMIT %(depth)s
 """
+_RANK = "row_number() OVER (ORDER BY score DESC, number) AS rank"
+_HIT = "SELECT id, text, source, metadata, score"
+_SEARCHES = {
+    "vectors": f"{_HIT} FROM ({_NEAREST}) best",
+    "keywords": f"{_HIT} FROM ({_MATCHING}) best",
+    # This gives what `fuse_keys` would.
+    "hybrid": f"""{_HIT} FROM (
+        SELECT number, sum(1 / ({DAMPING} + rank)::float8) AS score, min(start + rank) AS seen
+        FROM (
+            SELECT number, {_RANK}, 0 AS start FROM ({_NEAREST}) near UNION ALL
+            SELECT number, {_RANK}, %(depth)s FROM ({_MATCHING}) alike) ranked
+        GROUP BY number ORDER BY score DESC, seen LIMIT %(top)s) best""",
+}
 
 
 def _json(value: object) -> str:
     return dumps(value).decode()
 
 
-def _where(conditions: Conditions) -> tuple[str, list[object]]:
+def _where(conditions: Conditions) -> tuple[str, dict[str, object]]:
     tests = ["true"]
-    parameters: list[object] = []
-    for key, condition in conditions.items():
+    parameters: dict[str, object] = {}
+    for at, (key, condition) in enumerate(conditions.items()):
         if isinstance(condition, AnyOf):
-            tests.append("attributes @> ANY (%s::text[]::jsonb[])")
-            parameters.append([_json({key: [value]}) for value in condition.values])
+            tests.append(f"attributes @> ANY (%(any{at})s::text[]::jsonb[])")
+            parameters[f"any{at}"] = [_json({key: [value]}) for value in condition.values]
         else:
             bounds = {f"b{n}": bound for n, bound in enumerate(condition.bounds.items())}
             path = " && ".join(f"@ {operator} ${name}" for name, (operator, _) in bounds.items())
-            tests.append(f"jsonb_path_exists(attributes -> %s::text, '$[*] ? ({path})', %s::jsonb)")
-            parameters += key, _json({name: bound for name, (_, bound) in bounds.items()})
+            values = f"attributes -> %(key{at})s::text"
+            tests.append(f"jsonb_path_exists({values}, '$[*] ? ({path})', %(bounds{at})s::jsonb)")
+            parameters[f"key{at}"] = key
+            parameters[f"bounds{at}"] = _json({name: bound for name, (_, bound) in bounds.items()})
     return " AND ".join(tests), parameters
 
 
@@ -73,11 +111,14 @@ class PostgresTables:
         self._connection, self._check = connection, check
         self._names = {"passages": f"{name}_passages", "settings": f"{name}_settings"}
 
-    def _execute(self, statement: str, *parameters: object, where: str = "") -> Any:
+    def _execute(self, statement: str, *parameters: object) -> Any:
+        return self._run(statement, parameters or None)
+
+    def _run(self, statement: str, parameters: object, where: str = "") -> Any:
         self._check()
         # A prepared plan would ignore how selective each filter is.
         query = statement.format(**self._names, where=where)
-        return self._connection.execute(query, parameters or None, prepare=False)
+        return self._connection.execute(query, parameters, prepare=False)
 
     def settings(self) -> dict[str, str]:
         # Unlike to_regclass, this sees a table that was made while we waited for the lock.
@@ -127,11 +168,10 @@ class PostgresTables:
     def delete(self, ids: Sequence[str] | None, conditions: Conditions) -> int:
         where, parameters = _where(conditions)
         if ids is not None:
-            where += " AND id = ANY (%s)"
-            parameters.append(list(ids))
-        return int(
-            self._execute("DELETE FROM {passages} WHERE {where}", *parameters, where=where).rowcount
-        )
+            where += " AND id = ANY (%(ids)s)"
+            parameters["ids"] = list(ids)
+        query = "DELETE FROM {passages} WHERE {where}"
+        return int(self._run(query, parameters, where).rowcount)
 
     def delete_documents(self, collection: str, paths: Sequence[str]) -> None:
         for path in paths:
@@ -144,11 +184,9 @@ class PostgresTables:
     def count(self, conditions: Conditions) -> int:
         where, parameters = _where(conditions)
         query = "SELECT count(*) FROM {passages} WHERE {where}"
-        return int(self._execute(query, *parameters, where=where).fetchone()[0])
+        return int(self._run(query, parameters, where).fetchone()[0])
 
     def vectors(self, digests: Sequence[bytes]) -> dict[bytes, Vector]:
-        if "dimensions" not in self.settings():
-            return {}
         query = "SELECT DISTINCT ON (digest) digest, vector FROM {passages} WHERE digest = ANY (%s)"
         return {digest: as_vector(loads(v)) for digest, v in self._execute(query, list(digests))}
 
@@ -161,31 +199,24 @@ class PostgresTables:
             WHERE md5(collection) = md5(%s) AND collection = %s GROUP BY document"""
         return list(self._execute(query, collection, collection))
 
-    def nearest(self, vector: Vector, top: int, conditions: Conditions) -> Ranking:
-        def search(order: str) -> Ranking:
-            query = f"""SELECT number, -(vector <#> %s::halfvec) FROM {{passages}} WHERE {{where}}
-                ORDER BY {order} LIMIT %s"""
-            return list(self._execute(query, text, *parameters, text, top, where=where))
+    def search(self, search: Search) -> Sequence[Hit]:
+        self._check()
+        cursor = self._connection.execute(self.statements_for(search), prepare=False)
+        cursor.nextset()
+        return list(cursor.fetchall())
 
-        text, (where, parameters) = _json(vector.tolist()), _where(conditions)
-        exact = "(vector <#> %s::halfvec) + 0, number"  # HNSW cannot serve this order.
-        if conditions:
-            query = """WITH matching AS MATERIALIZED (SELECT FROM {passages} WHERE {where})
-                SELECT FROM matching OFFSET %s LIMIT 1"""
-            if not self._execute(query, *parameters, _EXACT_ROWS, where=where).rowcount:
-                return search(exact)
-        self._execute(
-            f"SET LOCAL hnsw.ef_search = {max(top, _CANDIDATES)};"
-            "SET LOCAL hnsw.iterative_scan = strict_order"
-        )
-        found = search("vector <#> %s::halfvec")
-        # HNSW may give up before it has found enough rows that match.
-        return found if len(found) == top else search(exact)
-
-    def matching(self, words: Sequence[str], top: int, conditions: Conditions) -> Ranking:
+    def statements_for(self, search: Search) -> str:
+        """Settings, and then the query. libpq quotes the values, so that both can go at once."""
+        mode, vector, words, conditions, depth, top = search
         where, parameters = _where(conditions)
-        return list(self._execute(_MATCHING, list(words), *parameters, top, where=where))
-
-    def fetch(self, numbers: Sequence[int]) -> Iterable[tuple[int, str, str, str | None, str]]:
-        query = "SELECT number, id, text, source, metadata FROM {passages} WHERE number = ANY (%s)"
-        return list(self._execute(query, list(numbers)))
+        text = None if vector is None else _json(vector.tolist())
+        parameters.update(vector=text, words=list(words), depth=depth, top=top, few=_EXACT_ROWS)
+        statements = f"""
+            SELECT set_config('jit', 'off', true),
+                set_config('hnsw.iterative_scan', 'strict_order', true),
+                set_config('hnsw.ef_search', '{max(depth, _CANDIDATES)}', true);
+            {_SEARCHES[mode].replace("{many}", _MANY if conditions else "true")}
+            JOIN {{passages}} USING (number)
+            ORDER BY score DESC, {"seen" if mode == "hybrid" else "number"}"""
+        filled = statements.format(**self._names, where=where)
+        return ClientCursor(self._connection).mogrify(filled, parameters)

@@ -21,6 +21,8 @@ T = TypeVar("T")
 _LOCK_SECONDS = 60.0
 _RETRY_SECONDS = 0.02
 _STEPS_BETWEEN_CHECKS = 20_000
+# About 100 passages. Searching so few takes less of the loop than a hop to a thread does.
+_SMALL_BYTES = 384 * 1024
 
 
 def _is_cancelled() -> bool:
@@ -28,6 +30,8 @@ def _is_cancelled() -> bool:
         trio.from_thread.check_cancelled()
     except trio.Cancelled:
         return True
+    except RuntimeError:  # This is the loop's own thread.
+        pass
     return False
 
 
@@ -67,11 +71,14 @@ class _OnSQLite(Index):
                 connection.rollback()
                 connection.set_progress_handler(_is_cancelled, _STEPS_BETWEEN_CHECKS)
 
+    async def _start(self, work: Callable[[Tables], T], write: bool) -> T:
+        return await trio.to_thread.run_sync(self._attempt, work, write, limiter=self._turn)
+
     async def _transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
         patience = _LOCK_SECONDS
         while True:
             try:
-                return await trio.to_thread.run_sync(self._attempt, work, write, limiter=self._turn)
+                return await self._start(work, write)
             except sqlite3.Error as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
@@ -118,6 +125,21 @@ class MemoryIndex(_OnSQLite):
 
     def __init__(self, embedder: Embedder | None = None) -> None:
         super().__init__(":memory:", embedder, create=True)
+        self._small = False
+
+    def _attempt(self, work: Callable[[Tables], T], write: bool) -> T:
+        self._small &= not write
+        result = super()._attempt(work, write)
+        if write:
+            self._small = self._connected().size() <= _SMALL_BYTES
+        return result
+
+    async def _start(self, work: Callable[[Tables], T], write: bool) -> T:
+        if not write:
+            await trio.lowlevel.checkpoint()
+            if self._small and self._tables is not None and not self._turn.borrowed_tokens:
+                return work(self._tables)
+        return await super()._start(work, write)
 
     def __repr__(self) -> str:
         return "MemoryIndex()"

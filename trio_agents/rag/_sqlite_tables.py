@@ -2,11 +2,15 @@
 
 import sqlite3
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 from .._vocabulary.errors import FormatError
 from ._filters import AnyOf, Conditions, Scalar
-from ._index import Ranking, Row
+from ._fusion import fuse_keys
+from ._index import Hit, Row, Search
 from ._vectors import Matrix, Vector, from_bytes, to_bytes
+
+Ranking: TypeAlias = list[tuple[int, float]]
 
 _SCHEMA = (
     "CREATE TABLE rag_settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
@@ -66,6 +70,10 @@ class SQLiteTables:
             raise FormatError("the file is a database, but not an index; name a new file")
         return {}
 
+    def size(self) -> int:
+        """In bytes."""
+        return self._numbers("PRAGMA page_count", ())[0] * self._numbers("PRAGMA page_size", ())[0]
+
     def create(self) -> None:
         for statement in _SCHEMA:
             self._execute(statement)
@@ -75,18 +83,30 @@ class SQLiteTables:
         self.connection.executemany("INSERT INTO rag_settings VALUES (?, ?)", settings.items())
 
     def insert(self, rows: Sequence[Row], vectors: Mapping[bytes, Vector]) -> None:
-        for row in rows:
-            origin = row.collection, row.document, row.version
-            passage = row.source, row.metadata, row.text, to_bytes(vectors[row.digest])
-            number = self._execute(
-                "INSERT INTO rag_passages VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                (row.id, row.digest, *origin, *passage),
-            ).lastrowid
-            self._execute("INSERT INTO rag_words (rowid, terms) VALUES (?, ?)", (number, row.terms))
-            self.connection.executemany(
-                "INSERT OR IGNORE INTO rag_attributes VALUES (?, ?, ?)",
-                [(key, _stored(v), number) for key, each in row.attributes.items() for v in each],
-            )
+        used = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'rag_passages'"
+        [last] = self._numbers(used, ())
+        numbered, many = list(enumerate(rows, last + 1)), self.connection.executemany
+
+        def passages() -> Iterable[Sequence[object]]:
+            for number, row in numbered:
+                origin = row.collection, row.document, row.version, row.source
+                vector = to_bytes(vectors[row.digest])
+                yield number, row.id, row.digest, *origin, row.metadata, row.text, vector
+
+        many("INSERT INTO rag_passages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", passages())
+        many(
+            "INSERT INTO rag_words (rowid, terms) VALUES (?, ?)",
+            ((number, row.terms) for number, row in numbered),
+        )
+        many(
+            "INSERT OR IGNORE INTO rag_attributes VALUES (?, ?, ?)",
+            (
+                (key, _stored(value), number)
+                for number, row in numbered
+                for key, values in row.attributes.items()
+                for value in values
+            ),
+        )
 
     def _numbers(self, query: str, parameters: Sequence[object]) -> list[int]:
         return [number for (number,) in self._execute(query, parameters)]
@@ -144,12 +164,12 @@ class SQLiteTables:
             rows = self._execute(f"SELECT number, vector {new} ORDER BY number", last)
             self._matrix.extend(rows, count)
 
-    def nearest(self, vector: Vector, top: int, conditions: Conditions) -> Ranking:
+    def _nearest(self, vector: Vector, top: int, conditions: Conditions) -> Ranking:
         self._catch_up()
         among = self._numbers(*_selection(conditions)) if conditions else None
         return self._matrix.nearest(vector, top, among)
 
-    def matching(self, words: Sequence[str], top: int, conditions: Conditions) -> Ranking:
+    def _matching(self, words: Sequence[str], top: int, conditions: Conditions) -> Ranking:
         selection, parameters = _selection(conditions)
         # The plus sign keeps SQLite from running the text search once for each number.
         among = f"AND +rowid IN ({selection})" if conditions else ""
@@ -159,7 +179,10 @@ class SQLiteTables:
             [" OR ".join(f'"{word}"' for word in words), *parameters, top],
         ).fetchall()
 
-    def fetch(self, numbers: Sequence[int]) -> Iterable[tuple[int, str, str, str | None, str]]:
-        columns = "number, id, text, source, metadata"
-        query = f"SELECT {columns} FROM rag_passages WHERE number IN ({_marks(numbers)})"
-        return self._execute(query, numbers)
+    def search(self, search: Search) -> Sequence[Hit]:
+        mode, vector, words, conditions, depth, top = search
+        near = [] if vector is None else self._nearest(vector, depth, conditions)
+        alike = self._matching(words, depth, conditions) if words else []
+        best = fuse_keys(map(dict, (near, alike)))[:top] if mode == "hybrid" else near or alike
+        query = "SELECT id, text, source, metadata, ? FROM rag_passages WHERE number = ?"
+        return [hit for number, score in best for hit in self._execute(query, (score, number))]

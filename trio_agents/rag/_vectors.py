@@ -1,5 +1,7 @@
 """Unit vectors, and exact search among them."""
 
+import math
+import struct
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias
 
@@ -13,22 +15,32 @@ with needs_extra("rag"):
 Vector: TypeAlias = NDArray[np.float32]
 
 _STORED = np.dtype("<f4")
+_CHEAPER_TO_SORT = 256
 
 
-def unit_vectors(answer: Sequence[Sequence[float]], count: int) -> Vector:
-    """What an embedder gave, scaled so that a dot product is a cosine."""
+def _as_rows(answer: Sequence[Sequence[float]], count: int) -> Vector:
     try:
-        rows = np.asarray(answer, _STORED)
-    except (ValueError, TypeError):
+        if type(answer) is list and answer and all(type(row) is list for row in answer):
+            pack = struct.Struct(f"<{len(answer[0])}f").pack  # Thrice as fast as numpy on lists.
+            rows = from_bytes(b"".join([pack(*row) for row in answer])).reshape(len(answer), -1)
+        else:
+            rows = np.asarray(answer, _STORED)
+    except (ValueError, TypeError, OverflowError, struct.error):
         raise ModelError("the embedder's vectors are not numbers, or differ in size") from None
     if rows.ndim != 2 or len(rows) != count or not rows.size:
         raise ModelError(f"the embedder gave an array of shape {rows.shape} for {count} texts")
-    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
-    if not np.isfinite(lengths).all():
+    return rows
+
+
+def _unit(row: Vector) -> Vector:
+    if not math.isfinite(length := math.sqrt(np.vdot(row, row))):
         raise ModelError("the embedder gave a vector that is not finite")
-    lengths[lengths == 0] = 1
-    units: Vector = rows / lengths[:, None]
-    return units
+    return row / (length or 1)
+
+
+def unit_vectors(answer: Sequence[Sequence[float]], count: int) -> list[Vector]:
+    """What an embedder gave, scaled so that a dot product is a cosine."""
+    return [*map(_unit, _as_rows(answer, count))]
 
 
 def as_vector(values: Sequence[float]) -> Vector:
@@ -86,8 +98,8 @@ class Matrix:
             few = len(chosen) < self._size // 4  # Copying a row costs more than scoring it.
             numbers = numbers[chosen]
             scores = np.vecdot(rows[chosen], vector) if few else np.vecdot(rows, vector)[chosen]
-        if not len(scores):
-            return []
-        best = np.sort(scores.argpartition(-min(top, len(scores)))[-top:])
-        pairs = zip(numbers[best].tolist(), scores[best].tolist(), strict=True)
-        return sorted(pairs, key=lambda pair: -pair[1])
+        if len(scores) > max(top, _CHEAPER_TO_SORT):
+            best = np.sort(scores.argpartition(-top)[-top:])
+            numbers, scores = numbers[best], scores[best]
+        best = (-scores).argsort(kind="stable")[:top]
+        return list(zip(numbers[best].tolist(), scores[best].tolist(), strict=True))
