@@ -71,6 +71,13 @@ def test_piped_text_joins_the_prompt(chat):
     assert chat("Sum up:", piped=b"a\nb\n")[:2] == (0, "heard ['Sum up:\\n\\na\\nb']\n")
 
 
+def test_rounds(chat, airline):
+    options = "--mcp", airline, "--allow", "seats", "seats"
+    assert chat("--rounds", "2", *options)[0] == 0
+    code, _, err = chat("--rounds", "1", *options)
+    assert code == 1 and "after 1 round" in err
+
+
 def test_an_error_ends_a_pipe(chat):
     code, out, err = chat(piped=b"one\nfail\nthree\n")
     assert (code, out) == (3, "heard ['one']\n") and err.endswith("HTTP 500: down\n")

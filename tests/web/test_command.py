@@ -51,6 +51,8 @@ def test_a_file_with_a_function_that_opens_the_agent(tmp_path):
     [
         (["trips"], 2, "module:name"),
         (["no.such.module:agent"], 2, "no module"),
+        (["no_such_file.py:agent"], 2, "no file"),
+        ([f"{ROOT}/trio_agents/_vocabulary/json.py:agent"], 2, "rename it"),
         (["tests.web.trips:nothing"], 2, "has no 'nothing'"),
         (["tests.web.trips:MARKUP"], 2, "not an Agent"),
         (["tests.web.trips:agent", "--host", "0.0.0.0"], 2, "TRIO_AGENTS_TOKEN"),

@@ -56,9 +56,11 @@ class Chat:
 
     async def _read_input(self) -> None:
         stdin = await trio.to_thread.run_sync(_own_stdin, abandon_on_cancel=True)
+        # Text that is piped after a prompt is one piece, and a thread for each line is slow.
+        read = stdin.readline if self._prompt is None or self._at_terminal else stdin.read
         with self._typed:
-            while line := await trio.to_thread.run_sync(stdin.readline, abandon_on_cancel=True):
-                await self._typed.send(line)
+            while text := await trio.to_thread.run_sync(read, abandon_on_cancel=True):
+                await self._typed.send(text)
 
     async def _watch(self, interrupts: AsyncIterator[int], everything: trio.CancelScope) -> None:
         async for _ in interrupts:

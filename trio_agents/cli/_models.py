@@ -41,9 +41,10 @@ async def chosen_model(
     args: argparse.Namespace, *, scripted: Model | None = None
 ) -> AsyncIterator[Model]:
     """Open the model that the options name. `scripted` replaces the script that only echoes."""
-    if args.base_url and (is_local(args) or args.model == "scripted"):
+    is_scripted = args.model.strip().lower() == "scripted"
+    if args.base_url and (is_local(args) or is_scripted):
         raise UsageError("--base-url needs a provider's model, such as --model openai:NAME")
-    if args.model == "scripted":
+    if is_scripted:
         from ..testing import ScriptedModel
 
         print("The model is scripted: its answers are fixed in advance.", file=sys.stderr)

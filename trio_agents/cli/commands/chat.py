@@ -32,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="TOKENS",
         help=f"send only the latest turns that fit (default: {LOCAL_WINDOW} if local, else all)",
     )
+    parser.add_argument(
+        "--rounds",
+        type=int,
+        default=Limits().rounds,
+        metavar="N",
+        help="requests to the model in one turn (default: %(default)s)",
+    )
     add_mcp_arguments(parser)
     parser.add_argument(
         "--allow",
@@ -68,6 +75,7 @@ async def _chat(args: argparse.Namespace) -> int:
     if tokens is None and is_local(args):
         tokens = LOCAL_WINDOW
     window = None if tokens is None else TokenWindow(tokens)
+    limits = Limits(rounds=args.rounds, tool_concurrency=1)  # One question at a time.
     async with AsyncExitStack() as stack:
         # The model is opened last, so that a mistake in an option does not wait for it to load.
         await stack.enter_async_context(store)
@@ -84,7 +92,7 @@ async def _chat(args: argparse.Namespace) -> int:
             window=window,
             retrieval=retrieval,
             approver=chat.approve,
-            limits=Limits(tool_concurrency=1),  # One question at a time.
+            limits=limits,
         )
         return await chat.run(agent)
 

@@ -46,7 +46,13 @@ def _load(target: str) -> Any:
         raise UsageError(f"name the agent as module:name, such as trips:agent, not {target!r}")
     folder = Path.cwd()
     if module.endswith(".py"):
-        folder, module = Path(module).resolve().parent, Path(module).stem
+        file = Path(module)
+        folder, module = file.resolve().parent, file.stem
+        if not file.is_file():
+            raise UsageError(f"there is no file {file}")
+        taken = getattr(sys.modules.get(module), "__file__", None)
+        if "." in module or (module in sys.modules and taken != str(folder / file.name)):
+            raise UsageError(f"Python cannot import {file} under the name {module!r}; rename it")
     sys.path.insert(0, str(folder))
     try:
         loaded = import_module(module)
@@ -61,6 +67,7 @@ def _load(target: str) -> Any:
 
 
 async def _serve(found: Any, args: argparse.Namespace) -> None:
+    from ...asyncio import AsyncioAgent
     from ...web import AgentApp, serve
 
     token = os.environ.get(_TOKEN) or None
@@ -70,7 +77,7 @@ async def _serve(found: Any, args: argparse.Namespace) -> None:
             found = await found if inspect.isawaitable(found) else found
         if isinstance(found, AbstractAsyncContextManager):
             found = await stack.enter_async_context(found)
-        if isinstance(found, Agent):
+        if isinstance(found, Agent | AsyncioAgent):
             found = AgentApp(
                 found, token=token, allowed_hosts=args.allow_host, allowed_origins=args.allow_origin
             )
