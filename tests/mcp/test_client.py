@@ -1,5 +1,6 @@
 """`MCPTools` against a server built on the Python SDK."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -251,3 +252,12 @@ def test_bad_options_are_refused_without_quoting_secrets():
         MCPTools.http("example")
     with pytest.raises(DefinitionError, match="list"):
         MCPTools.stdio("server", include="book")
+    for words in (["python -m server --key secret"], ["python", ["server.py"]]):
+        with pytest.raises(DefinitionError, match="each argument") as caught:
+            MCPTools.stdio(*words)
+        assert "secret" not in str(caught.value)
+
+
+def test_asyncio_is_told_how_to_connect():
+    with pytest.raises(UsageError, match="enter_in_trio"):
+        asyncio.run(MCPTools.stdio(*COMMAND).__aenter__())

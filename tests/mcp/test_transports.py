@@ -15,19 +15,20 @@ pytest.importorskip("mcp.client")
 
 from tests.mcp import travel_agent
 from tests.mcp.airline import COMMAND, Airline
-from tests.mcp.connect import listening
+from tests.mcp.connect import in_memory, listening
 from trio_agents import Agent, CompensationError
-from trio_agents.mcp import MCPServerError, MCPTools, _lines, _transports
+from trio_agents.mcp import MCPServerError, MCPTools, _child, _client, _lines, _transports
 from trio_agents.testing import ScriptedModel, tool_call
 
 TOO_LARGE = "a message was larger than"
 # It answers each tool call with its argument `reply`, where ID stands for the request's.
 RAW = """
-import json, sys
+import json, os, sys
 hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "serverInfo": {"name": "", "version": ""}}
 for request in map(json.loads, sys.stdin):
     if request["method"] == "tools/call":
         reply = request["params"]["arguments"]["reply"].encode("latin-1")
+        reply = reply.replace(b"PID", str(os.getpid()).encode())
         sys.stdout.buffer.write(reply.replace(b"ID", str(request["id"]).encode()))
     elif "id" in request:
         error = {"error": {"code": -32601, "message": ""}}
@@ -40,7 +41,7 @@ REPLY = '{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"%s
 
 @pytest.fixture
 def small_cap(monkeypatch):
-    for module in (_lines, _transports):
+    for module in (_client, _lines, _transports):
         monkeypatch.setattr(module, "MAX_MESSAGE_BYTES", 1_000_000)
 
 
@@ -116,3 +117,26 @@ def test_our_server_closes_on_a_request_past_the_cap(tmp_path):
         assert json.loads(process.stdout.readline())["id"] == 1
         _, log = process.communicate(b"x" * 2 * _lines.MAX_MESSAGE_BYTES, timeout=60)
     assert TOO_LARGE in log.decode() and process.returncode == 0
+
+
+async def test_an_event_past_the_cap_is_not_the_tools_own_error(small_cap):
+    async with listening(Airline().server, legacy=True) as url, MCPTools.http(url) as server:
+        with pytest.raises(MCPServerError, match="SSE stream failed"):
+            await server.call("picture")
+
+
+async def test_the_pages_of_a_tool_list_share_the_cap(small_cap):
+    airline = Airline()
+    airline.names = ["a" * 100_000] * 40
+    async with in_memory(airline.server) as server:
+        with pytest.raises(MCPServerError, match="list of tools is larger"):
+            await server.list_tools()
+
+
+async def test_closing_ends_a_server_that_ignores_its_input_and_sigterm(monkeypatch):
+    monkeypatch.setattr(_child, "_EXIT_SECONDS", 0.1)
+    stubborn = "import signal, time\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)"
+    async with MCPTools.stdio(sys.executable, "-c", f"{stubborn}{RAW}time.sleep(60)") as server:
+        pid = int(await server.call("say", {"reply": REPLY % "PID" + "\n"}))
+    with pytest.raises(ProcessLookupError):
+        os.kill(pid, 0)

@@ -5,7 +5,7 @@ import sys
 import trio
 
 from trio_agents import Agent, ToolContext, ToolResultMessage, tool
-from trio_agents.mcp import mcp_server, serve_stdio
+from trio_agents.mcp import serve_stdio
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
 
@@ -40,7 +40,7 @@ class Travel:
 
 async def main(report):
     travel = Travel(Pause(600), undo_seconds=0.3)
-    await serve_stdio(mcp_server(travel.agent))
+    await serve_stdio(travel.agent)
     await trio.Path(report).write_text(f"booked {travel.booked.is_set()}, left {travel.seats}")
 
 

@@ -30,13 +30,15 @@ async def _read(stdout: trio.abc.ReceiveStream, session: ObjectSendStream[Any]) 
     with suppress(*_CLOSED):
         async with session:
             async for data in stdout:
-                for line in lines.feed(data):
-                    await session.send(line if isinstance(line, TooLarge) else _parse(line))
+                for message in [*map(_parse, lines.feed(data))]:  # Its bytes are freed first.
+                    await session.send(message)
     async for _ in stdout:  # A server that is stuck in a write could not exit.
         pass
 
 
-def _parse(line: bytes) -> SessionMessage | ValueError:
+def _parse(line: bytes | TooLarge) -> SessionMessage | Exception:
+    if isinstance(line, TooLarge):
+        return line
     try:
         adapter = types.jsonrpc_message_adapter
         return SessionMessage(adapter.validate_python(loads(line), by_name=False))

@@ -16,6 +16,7 @@ from .._vocabulary.results import Invocation
 from . import _transports
 from ._connection import Connection, MCPServerError, Progress, Transport
 from ._content import text_of, value_of
+from ._lines import MAX_MESSAGE_BYTES
 from ._transports import StrPath
 
 with needs_extra("mcp"):
@@ -205,12 +206,14 @@ class MCPTools:
         listed: list[types.Tool] = []
         if client.server_capabilities.tools is None:
             return listed
-        cursor = None
+        cursor, size = None, 0
         for _ in range(MAX_PAGES):
             page = await client.list_tools(cursor=cursor)
             listed += page.tools
             if not (cursor := page.next_cursor):
                 return listed
+            if (size := size + len(page.model_dump_json())) > MAX_MESSAGE_BYTES:
+                raise ValueError(f"its list of tools is larger than {MAX_MESSAGE_BYTES:,} bytes")
         raise ValueError(f"its list of tools has over {MAX_PAGES} pages")
 
     def _offers(self, name: str) -> bool:

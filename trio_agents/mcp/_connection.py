@@ -12,6 +12,7 @@ from typing import Any, TypeAlias, TypeVar
 import trio
 from attrs import frozen
 
+from .._front.blocking import in_trio
 from .._runtime.outcome import leaves
 from .._vocabulary.errors import ToolError, UsageError
 from .._vocabulary.extras import needs_extra
@@ -67,6 +68,8 @@ class Connection:
         self._waiting: set[Callable[[Exception], None]] = set()
 
     async def open(self) -> None:
+        if not in_trio():
+            raise UsageError("from asyncio, use `async with enter_in_trio(MCPTools...)`")
         if self._life is not None:
             raise UsageError(f"the connection to the MCP server {self.label} is open already")
         await trio.lowlevel.checkpoint_if_cancelled()
@@ -173,6 +176,9 @@ class Connection:
 
     def _explain(self, error: BaseException | None) -> MCPServerError:
         server = f"the MCP server {self.label}"
+        if isinstance(error, sdk.MCPError) and error.message.startswith("SSE stream failed"):
+            # The SDK's own report of an event past the cap, though it looks like the server's.
+            return MCPServerError(f"{server} failed: {error.message}")
         if isinstance(error, sdk.MCPError) and not isinstance(error, _LOST):
             return MCPServerError(f"{server} answered: {error.message}", error.code)
         if error is None or (isinstance(error, sdk.ConnectionClosedError) and not error.__cause__):

@@ -28,6 +28,8 @@ def _file(encoded: str, media_type: str | None) -> InputPart:
         data = _decode(encoded)
     except ValueError:
         return f"[a damaged file of type {kind}]"
+    if not data:
+        return f"[an empty file of type {kind}]"
     if kind in _IMAGE_TYPES:
         return Image(data, kind)
     if kind == "application/pdf":

@@ -11,6 +11,7 @@ from typing import Any, Self, cast
 
 import trio
 
+from .._front.agent import Agent
 from .._front.startup import recover_at_start
 from .._front.streams import EventStream, TextStream
 from .._tools.toolbox import Toolbox
@@ -155,8 +156,9 @@ class _Requests:
                 return line.decode(errors="replace")
 
 
-async def serve_stdio(server: Server[Any]) -> None:
+async def serve_stdio(server: Server[Any] | Agent) -> None:
     """Serve on stdin and stdout until stdin closes or SIGTERM comes. Running calls are undone."""
+    server = server if isinstance(server, Server) else mcp_server(server)
     # Clients send SIGTERM soon after they close stdin, which must not cut the undoing short.
     with trio.open_signal_receiver(signal.SIGTERM) as signals:
         async with trio.open_nursery() as nursery:

@@ -1,5 +1,7 @@
 """The two ways to reach a server."""
 
+import os
+import shutil
 import sys
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
@@ -23,6 +25,7 @@ with needs_extra("mcp"):
 
 StrPath = str | PathLike[str]
 
+_EXAMPLE = 'MCPTools.stdio("python", "server.py")'
 # The SDK would report these as if the tool itself had answered with an error.
 _REFUSED = (401, 403)
 _NOT_FROM_THE_SERVER = (429, 502, 503, 504)
@@ -36,10 +39,17 @@ def stdio(
     stderr: IO[Any] | int | None,
 ) -> tuple[str, Transport]:
     """A label and a transport. Arguments may hold secrets, so the label has none."""
+    if not all(isinstance(word, str | PathLike) for word in (command, *args)):
+        raise DefinitionError(f"the command and each argument must be a string: {_EXAMPLE}")
+    program, search = fspath(command), (env or {}).get("PATH")
+    if " " in program and not (
+        os.path.exists(Path(cwd or "", program)) or shutil.which(program, path=search)
+    ):
+        raise DefinitionError(f"there is no such program; pass each argument apart: {_EXAMPLE}")
     if not all(isinstance(value, str) for value in (env or {}).values()):
         raise DefinitionError("each value in env must be a string")
     parameters = StdioServerParameters(
-        command=fspath(command),
+        command=program,
         args=[fspath(arg) for arg in args],
         env=dict(env or {}),
         cwd=None if cwd is None else fspath(cwd),
