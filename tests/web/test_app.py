@@ -292,9 +292,19 @@ async def test_files_come_as_data_and_never_as_urls(path):
 
     model = ScriptedModel("a picture")
     async with served(Agent(model)) as client:
-        bodies = body("cG5n"), body("not base64"), body(url=str(client.base_url))
-        assert [(await client.post(path, json=it)).status_code for it in bodies] == [200, 400, 400]
+        bodies = body("cG5n"), body("not base64"), body(""), body(url=str(client.base_url))
+        statuses = [(await client.post(path, json=it)).status_code for it in bodies]
+        assert statuses == [200, 400, 400, 400]
     assert model.requests[0].messages[0].parts == (Image(b"png", "image/png"),)
+
+
+async def test_the_ai_sdk_may_send_only_its_last_message():
+    model, [message] = ScriptedModel("one"), body_for("/ai-sdk", "first")["messages"]
+    async with served(Agent(model)) as client:
+        for role, status in [("system", 400), ("user", 200)]:
+            body = {"id": "c", "message": message | {"role": role}}
+            assert (await client.post("/ai-sdk", json=body)).status_code == status
+    assert [it.text for it in model.requests[0].messages] == ["first"]
 
 
 BAD_BODIES = [

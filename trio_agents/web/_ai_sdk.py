@@ -36,11 +36,15 @@ def _part(part: object) -> InputPart:
 
 
 class AISDKBody(msgspec.Struct):
+    """`message` is how a client sends only the last one."""
+
     id: Id
-    messages: list[dict[str, Any]]
+    messages: list[dict[str, Any]] = []
+    message: dict[str, Any] | None = None
 
     def question(self) -> Question:
-        parts = check(last_from_user(self.messages).get("parts"), list)
+        last = last_from_user([self.message] if self.message else self.messages)
+        parts = check(last.get("parts"), list)
         return Question(user_message([_part(part) for part in parts]), self.id)
 
 

@@ -1,6 +1,6 @@
 """Reads requests. All that a client can add to a conversation is one message from the user."""
 
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from io import BytesIO
 from typing import Annotated, Any, TypeVar
 
@@ -70,11 +70,11 @@ def last_from_user(messages: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def attachment(base64: str, media_type: str) -> InputPart:
-    try:
-        data = msgspec.convert(base64, bytes)
-        return (Image if media_type.startswith("image/") else Document)(data, media_type)
-    except (msgspec.ValidationError, ValueError):
-        raise bad_request("A file needs base64 data and a media type.") from None
+    kind = media_type.strip().lower()
+    with suppress(msgspec.ValidationError, ValueError):
+        if data := msgspec.convert(base64, bytes):
+            return (Image if kind.startswith("image/") else Document)(data, kind)
+    raise bad_request("A file needs base64 data and a media type.")
 
 
 def unsupported_part() -> Refusal:
