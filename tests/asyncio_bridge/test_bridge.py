@@ -13,6 +13,7 @@ from tests.support.trips import MODES, Ledger, assert_valid, said, statuses
 from trio_agents import (
     Agent,
     CompensationError,
+    DefinitionError,
     Limits,
     ModelError,
     SlowConsumerError,
@@ -330,3 +331,19 @@ async def test_using_it_from_trio_says_what_is_wrong():
         AsyncioAgent(Agent(ScriptedModel()))
     with pytest.raises(UsageError, match="made from asyncio"):
         await on_asyncio(trio.sleep)(0)
+
+
+@in_asyncio
+async def test_partial_values():
+    agent = AsyncioAgent(ScriptedModel(['{"value": [1, ', "2, ", "3]}"]))
+    async with agent.stream("Count", output=list[int]) as stream:
+        values = [list(value) async for value in stream.partial_values()]
+    assert values == [[1], [1, 2], [1, 2, 3]] and stream.output == [1, 2, 3]
+    async with AsyncioAgent(ScriptedModel("text")).stream_text("Go") as stream:
+        with pytest.raises(UsageError, match="need a type"):
+            stream.partial_values()
+
+
+def test_wrap_takes_only_an_agent():
+    with pytest.raises(DefinitionError, match="not ScriptedModel"):
+        AsyncioAgent.wrap(ScriptedModel())

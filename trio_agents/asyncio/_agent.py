@@ -102,6 +102,8 @@ class AsyncioAgent:
     @classmethod
     def wrap(cls, agent: Agent) -> Self:
         """Call an existing agent from asyncio. Its tools stay on Trio, unless `on_asyncio`."""
+        if not isinstance(agent, Agent):
+            raise DefinitionError(f"AsyncioAgent.wrap takes an Agent, not {type(agent).__name__}")
         self = cls.__new__(cls)
         self.agent, self._calls = agent, set()
         return self

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from contextvars import Context
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Generic, Self, TypeVar, cast
 
 import trio
 
-from .._front.streams import EventStream, TextStream
+from .._front.streams import EventStream, TextStream, _PartialValues
 from .._runtime.reader import Reader, channel_of
 from .._vocabulary.errors import UsageError
 from .._vocabulary.events import PartialResponse, ToolCompensated
@@ -127,6 +127,14 @@ class AsyncioStream(Generic[Item, T]):
     def messages(self) -> list[Message]:
         """The turn as history has it once the call is over, whether or not it committed."""
         return self._stream.messages
+
+    def partial_values(self) -> AsyncIterator[Any]:
+        """Read the stream as the growing JSON of its answer, as on an `EventStream`."""
+        self._entered()
+        output = self._stream._output if isinstance(self._stream, EventStream) else None
+        if output is None:
+            raise UsageError("partial values need a type: agent.stream(prompt, output=SomeType)")
+        return _PartialValues(cast(EventStream[Any], self), wrapped=output.wrapped)
 
     def cancel(self) -> None:
         """Stop the call and undo it. After the commit this does nothing."""
