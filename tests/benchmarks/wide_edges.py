@@ -22,7 +22,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from subprocess import DEVNULL, PIPE, STDOUT, Popen
+from subprocess import run
 
 import _edge_peers as edges
 import uvloop
@@ -144,21 +144,23 @@ def started(command, url, job, **_):
         file, tally = Path(home, "servers.json"), Path(home, "tally")
         program, *args = edges.tools_command(job, str(tally))
         file.write_text(json.dumps({"mcpServers": {"s": {"command": program, "args": args}}}))
-        words = [
-            sys.executable,
-            "-m",
-            *command.format(script=job.script, url=url, file=file).split(),
-        ]
+        words = command.format(script=job.script, url=url, file=file).split()
         env = os.environ | {"OPENAI_BASE_URL": url, "OPENAI_API_KEY": "unused", "HOME": home}
-        with Popen(words, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT, env=env, text=True) as process:
-            printed, (_, _, usage) = process.stdout.read(), os.wait4(process.pid, 0)
-        assert "".join(ANSWER) in printed and len(tally.read_bytes()) == job.rounds, printed[-999:]
-        return usage.ru_utime + usage.ru_stime, usage.ru_maxrss
+        done = run([sys.executable, "-c", METERED, *words], env=env, input=b"", capture_output=True)
+        assert "".join(ANSWER).encode() in done.stdout, done.stderr[-999:]
+        assert len(tally.read_bytes()) == job.rounds
+        return [float(word) for word in done.stdout.split()[-2:]]
 
 
+METERED = """
+import atexit, runpy, sys, time
+peak = lambda: open("/proc/self/status").read().partition("VmHWM:")[2].split()[0]
+atexit.register(lambda: print(time.process_time(), peak()))
+runpy.run_module(sys.argv.pop(1), run_name="__main__")
+"""
 CLI = {
     "ours": "trio_agents chat --model openai:{script} --base-url {url} --mcp {file} --allow * go",
-    "pydantic_ai": "pydantic_ai --model openai-chat:{script} --mcp-config {file} go",
+    "pydantic_ai": "pydantic_ai --model openai-chat:{script} --mcp-config {file} --no-stream go",
 }
 # How to measure, whom, and the sizes that the edge has no way to carry.
 EDGES = {
