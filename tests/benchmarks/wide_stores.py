@@ -1,0 +1,149 @@
+"""wide.py's jobs in a stored conversation. `python wide_stores.py peers|growth|temporal [WORD ...]`
+
+Words pick stores (memory, SQLite, PostgreSQL) and jobs. Times are the client's CPU, in ms.
+It needs the repository on PYTHONPATH, PostgreSQL and `temporal` on PATH, wide.py's peers, and:
+pip install langgraph-checkpoint-sqlite langgraph-checkpoint-postgres "sqlalchemy[asyncio]" asyncpg
+"""
+
+import itertools
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import replace
+from functools import cache, partial
+
+import trio
+from _chat_server import ANSWER, running
+from _cpu import cpu_seconds
+from _store_peers import PEERS, trio_agents
+from wide import JOBS
+
+from tests.durable.world import Place
+from tests.support.postgres import PostgresServer, free_port
+
+STORES = ["memory", "SQLite", "PostgreSQL"]
+TEMPORAL_JOBS = ["1 tool, 1 message", "1 MB tool result", "50 rounds"]
+numbers, cleanup = map(str, itertools.count()), ExitStack()
+
+
+@cache
+def postgres():
+    cleanup.callback((server := PostgresServer()).remove)
+    return server
+
+
+def new_place(store):
+    if store == "memory":
+        return None
+    folder = cleanup.enter_context(tempfile.TemporaryDirectory())
+    return Place(folder, postgres().new_database() if store == "PostgreSQL" else f"{folder}/a.db")
+
+
+@asynccontextmanager
+async def talking(library, place, url, job, times):
+    """Each run of the job has a conversation of its own, which has been filled and read."""
+    job, ids = replace(job, messages=job.messages or 1), [next(numbers) for _ in range(times + 1)]
+    async with library(place, url, job) as talk:
+        for id in ids:
+            await talk.fill(id)
+            assert await talk.count(id) == job.messages
+        unused = iter(ids)
+
+        async def once():
+            assert await talk.run(next(unused)) == "".join(ANSWER)
+
+        yield once
+        assert await talk.count(ids[-1]) == job.messages + 2 * job.rounds + 2
+
+
+def peers(url, store, name, size, job, times):
+    """The peers are tried once, and the cheapest is then timed in turn with ours."""
+    times = min(times, 20)
+    ready = {
+        it.__name__: partial(talking, it, new_place(store), url, job, times)
+        for it in (trio_agents, *PEERS)
+    }
+    tried = cpu_seconds({it.__name__: ready[it.__name__] for it in PEERS}, times=times, repeat=1)
+    best = min(tried, key=tried.get)
+    pair = {it: ready[it] for it in ("trio_agents", best)}
+    ours, theirs = cpu_seconds(pair, times=times, repeat=1).values()
+    theirs = min(theirs, tried[best])
+    print(f"| {store} | {name} | {ours * 1000:.2f} | {theirs * 1000:.1f} ({best}) |", end="")
+    print(f" {theirs / ours:.1f} |")
+
+
+def growth(url, store, name, size, job, times):
+    async def peak(job):
+        async with talking(trio_agents, place, url, job, 1) as once:
+            await once()
+            tracemalloc.start()
+            await once()
+            _, most = tracemalloc.get_traced_memory()
+            tracemalloc.stop()
+        return most
+
+    large = job if getattr(job, size) >= 10 else replace(job, **{size: getattr(job, size) * 10})
+    small, place = replace(large, **{size: getattr(large, size) // 10}), new_place(store)
+    times = min(times * 2, 10)
+    timed = {
+        f"trio_agents {at}": partial(talking, trio_agents, place, url, it, times)
+        for at, it in enumerate([small, large])
+    }
+    before, after = cpu_seconds(timed, times=times).values()
+    memory = trio.run(peak, large) / trio.run(peak, small)
+    sizes = f"{size}: {getattr(small, size):,} to {getattr(large, size):,}"
+    print(f"| {store} | {sizes} | {after / before:.1f} | {memory:.1f} |")
+
+
+@cache
+def temporal_server():
+    address = f"127.0.0.1:{(port := free_port())}"
+    command = f"temporal server start-dev --ip 127.0.0.1 --port {port} --headless --log-level never"
+    server = cleanup.enter_context(subprocess.Popen(command.split(), stdout=subprocess.DEVNULL))
+    cleanup.callback(server.kill)
+    for _ in range(100):
+        health = ["temporal", "operator", "namespace", "describe", "-n", "default"]
+        if not subprocess.run([*health, "--address", address], capture_output=True).returncode:
+            return address
+        time.sleep(0.2)
+    raise TimeoutError("Temporal did not start")
+
+
+def temporal(url, store, name, size, job, times):
+    import _temporal_peers
+
+    @asynccontextmanager
+    async def working(library):
+        async with library(temporal_server(), new_place(store), url, job) as run:
+
+            async def once():
+                assert await run() == "".join(ANSWER)
+
+            yield once
+
+    if store == "PostgreSQL" and name in TEMPORAL_JOBS:
+        names = ("trio_agents", "pydantic_ai")
+        timed = {it: partial(working, getattr(_temporal_peers, it)) for it in names}
+        ours, theirs = cpu_seconds(timed, times=min(times, 10), repeat=1).values()
+        print(f"| {name} | {ours * 1000:.1f} | {theirs * 1000:.1f} | {theirs / ours:.1f} |")
+
+
+TABLES = {
+    "peers": (peers, ["Store", "Job", "ms", "Cheapest peer", "Ratio"]),
+    "growth": (growth, ["Store", "Input", "Time", "Memory"]),
+    "temporal": (temporal, ["Job", "ms", "pydantic-ai", "Ratio"]),
+}
+
+if __name__ == "__main__":
+    (measure, columns), words = TABLES[sys.argv[1]], sys.argv[2:]
+    stores = [it for it in STORES if it in words] or STORES
+    words = [it for it in words if it not in STORES]
+    print(f"| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
+    with cleanup, running() as address:
+        for store, (title, details) in itertools.product(stores, JOBS.items()):
+            if not words or any(word in title for word in words):
+                measure(address, store, title, *details)
+                sys.stdout.flush()
