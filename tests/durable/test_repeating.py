@@ -166,3 +166,14 @@ async def test_a_call_that_waits_is_not_run_again_inside_another(file, world):
         with pytest.raises(UsageError, match="is resumable, and cannot be resumed inside"):
             await desk(store, world, "Done.")[1].run("go")
     assert len(world.lines("book")) == 1
+
+
+async def test_a_call_that_parks_with_no_id_of_its_own_still_belongs_to_its_prompt(file):
+    async with file.store() as store:
+        shop = Shop(store)
+        with pytest.raises(CallParkedError) as caught:
+            await shop.agent.run("go")
+        with pytest.raises(UsageError, match="another prompt"):
+            await shop.agent.run("stop", call_id=caught.value.call_id)
+        with pytest.raises(CallParkedError):
+            await shop.agent.run("go", call_id=caught.value.call_id)

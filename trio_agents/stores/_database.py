@@ -22,6 +22,7 @@ Entries = dict[str, Any]
 
 READERS = 4
 MAX_ID_BYTES = 1024
+_DECODED_ON_THE_LOOP = 65_536  # Characters, which take less than a millisecond.
 _PRUNE_SECONDS = 60.0
 _PRUNE_ROWS = 100_000
 _OPEN = "state IN ('running', 'parked', 'undoing', 'unsettled')"
@@ -118,11 +119,14 @@ class Database:
         except CommitUnknownError as error:
             self.leave(conversation, sit.claim)
             raise StoreError(str(error)) from None
+        # Each turn comes with the limit on their number, and a long conversation is read apart.
         if found is True or (found and len(found) == found[0][1]):
             return sit.claim, None
         try:
-            return sit.claim, messages_of(found)
-        except FormatError:
+            if sum(len(turn) for turn, _ in found) < _DECODED_ON_THE_LOOP:
+                return sit.claim, messages_of(found)
+            return sit.claim, await trio.to_thread.run_sync(messages_of, found)
+        except BaseException:
             self.leave(conversation, sit.claim)
             raise
 

@@ -79,9 +79,15 @@ class Connection(psycopg.Connection[Any]):
         calls = [
             (
                 names[statement],
-                [None if value is None else str(value).encode() for value in values],
+                [
+                    value if value is None or type(value) is bytes else str(value).encode()
+                    for value in values
+                ],
                 # In the text format a NUL would end a string, rather than be refused.
-                [Format.BINARY if isinstance(value, str) else Format.TEXT for value in values],
+                [
+                    Format.BINARY if isinstance(value, str | bytes) else Format.TEXT
+                    for value in values
+                ],
             )
             for statement, values in statements
         ]

@@ -141,6 +141,7 @@ class _SQLite:
         try:
             new = self._is_new(session)
             session.run("PRAGMA journal_mode = WAL")
+            session.run("PRAGMA cache_spill = OFF")  # Or a large write puts pages out twice.
             if new:
                 session.run("BEGIN IMMEDIATE")
                 if self._is_new(session):  # Another process may have been quicker.

@@ -91,8 +91,8 @@ class Change(NamedTuple):
 
     row: CallRow | None = None
     action: Literal["create", "update", "delete"] = "update"
-    steps: str | None = None
-    turns: Sequence[tuple[str, str]] = ()
+    steps: str | bytes | None = None
+    turns: Sequence[tuple[str, str | bytes]] = ()
     seats: Sequence[tuple[str, int]] = ()
     needs_seats: bool = False
     results: Sequence[CallRow] = ()
@@ -106,7 +106,8 @@ _HAS_CALL = "SELECT 1 FROM trio_agents_calls WHERE id = ? AND claim = ?"
 _LEAVE = "DELETE FROM trio_agents_seats WHERE conversation = ? AND claim = ?"
 UPDATE_CALL = (
     "UPDATE trio_agents_calls"
-    " SET attempt = ?, state = ?, owner = ?, claim = ?, updated = ?, expires = ?, result = ?"
+    " SET fingerprint = ?, attempt = ?, state = ?, owner = ?, claim = ?, updated = ?,"
+    " expires = ?, result = ?"
 )
 _INSERT_CALL = f"INSERT INTO trio_agents_calls ({COLUMNS}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)"
 _KEEP_RESULT = (
@@ -121,10 +122,10 @@ _ROW_STATEMENTS = {
     "update": f"{UPDATE_CALL} WHERE id = ? AND claim = ?",
     "delete": "DELETE FROM trio_agents_calls WHERE id = ? AND claim = ?",
 }
-ADD_TURN = "INSERT INTO trio_agents_turns (conversation, messages) VALUES (?, ?)"
+ADD_TURN = "INSERT INTO trio_agents_turns (conversation, messages) VALUES (?, CAST(? AS TEXT))"
 READ_TURNS = "SELECT messages FROM trio_agents_turns WHERE conversation = ? ORDER BY id"
-_ADD_STEP = "INSERT INTO trio_agents_steps (call, entries) VALUES (?, ?)"
-DROP_STEPS = "DELETE FROM trio_agents_steps WHERE call = ?"
+_ADD_STEP = "INSERT INTO trio_agents_steps (call, entries) VALUES (?, CAST(? AS TEXT))"
+_DROP_STEPS = "DELETE FROM trio_agents_steps WHERE call = ?"
 
 
 def messages_of(turns: Sequence[Row]) -> list[Message]:
@@ -133,7 +134,7 @@ def messages_of(turns: Sequence[Row]) -> list[Message]:
 
 def changeable(row: CallRow) -> Sequence[object]:
     """The parameters of `UPDATE_CALL`."""
-    return row[CallRow._fields.index("attempt") :]
+    return row[CallRow._fields.index("fingerprint") :]
 
 
 def _parameters(action: str, row: CallRow) -> Sequence[object]:
@@ -153,7 +154,7 @@ def script_of(change: Change) -> Script:
     if (row := change.row) is not None:
         guards.append((_ROW_STATEMENTS[change.action], _parameters(change.action, row)))
         if change.action == "delete" or row.state in ("committed", "undone"):
-            then.append((DROP_STEPS, [row.id]))
+            then.insert(0, (_DROP_STEPS, [row.id]))  # First, so that the turn reuses their pages.
         elif change.steps:
             then.append((_ADD_STEP, (row.id, change.steps)))
         elif change.action == "create" and not (leave or then):

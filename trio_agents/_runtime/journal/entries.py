@@ -37,7 +37,7 @@ def part_from_data(data: Any) -> Any:
 def as_json(value: object) -> dict[str, Any]:
     """The field `result`, or no field for a value that JSON cannot hold."""
     try:
-        return {"result": loads(dumps(value))}
+        return {"result": value if type(value) is str else loads(dumps(value))}
     except Exception:
         return {}
 

@@ -44,10 +44,11 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
             return None
     if invocation.conversation is not None:
         check_id(invocation.conversation, "conversation's id")
-    row = row._replace(fingerprint=fingerprint(question.message, invocation.conversation))
     if not question.has_id:
-        call.journal = call.kept_journal = Journal(database, call, row)
+        journal = call.journal = call.kept_journal = Journal(database, call, row)
+        journal.prompt = question.message  # It needs a fingerprint only if it parks.
         return None
+    row = row._replace(fingerprint=fingerprint(question.message, invocation.conversation))
     check_id(row.id, "call_id")
     if root is not call:
         return await _begin_inside(agent, call, question, row)
@@ -70,7 +71,7 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
 
 def _check_same(agent: Recoverer, question: Question, row: CallRow, stored: CallRow) -> None:
     agent.check_ours(stored.id, stored.agent)
-    if stored.fingerprint != row.fingerprint and not question.resumes:
+    if stored.fingerprint not in ("", row.fingerprint) and not question.resumes:
         raise errors.UsageError(f"call_id {row.id!r} was used with another prompt or conversation")
 
 

@@ -14,8 +14,8 @@ from ..._tools.context import NoDependenciesError
 from ..._tools.tool import AnyTool
 from ..._vocabulary import errors
 from ..._vocabulary.json import dumps
+from ..._vocabulary.messages import UserMessage
 from ..._vocabulary.results import Result
-from ..._vocabulary.serialise import message_to_data, messages_to_json
 from ...stores._database import Database, Entries
 from ...stores._tables import CallRow, CallState, Change
 from ..call import Call
@@ -24,7 +24,15 @@ from ..recording import NO_JOURNAL, BaseJournal
 from ..tool_run import ToolRun
 from ..turn import Turn
 from ..undo import Effect
-from .entries import as_json, decision_from_data, last_decisions, part_to_data, result_to_json
+from .entries import (
+    as_json,
+    decision_from_data,
+    fingerprint,
+    last_decisions,
+    part_to_data,
+    result_to_json,
+)
+from .files import Files
 from .responses import Responses
 from .typed import qualified_name
 
@@ -41,9 +49,9 @@ class _Flush:
 class Journal(BaseJournal):
     """`row` is the record as it was last written, and `exists` once the database has it.
 
-    `restored_turns` has those of an earlier life of the call, with their conversations.
-    `inner_ids` has a record for each inner call with a `call_id`, and `inner_results` those that
-    have ended, to be stored with the commit if their turn is kept.
+    `prompt` is set where the record has no fingerprint yet. `restored_turns` has those of an
+    earlier life of the call, with their conversations. `inner_ids` has a record for each inner call
+    with a `call_id`, and `inner_results` those that are to be stored if their turn is kept.
     """
 
     def __init__(self, database: Database, root: Call[Any], row: CallRow) -> None:
@@ -56,9 +64,10 @@ class Journal(BaseJournal):
         self.inner_results: list[tuple[PendingTurn | None, CallRow]] = []
         self.exists = self.resumable = self.leaves_effects = False
         self.history = 0
+        self.prompt: UserMessage | None = None
         self._news: Entries = {}
         self._busy: dict[Call[Any], None] = {}
-        self._responses = Responses()
+        self._responses, self._files = Responses(), Files()
         self._parked: list[ToolRun] = []
         self._doubts: dict[ToolRun, Effect] = {}
         self._next: _Flush | None = None
@@ -94,7 +103,7 @@ class Journal(BaseJournal):
                 history=self.history,
                 resumable=self.resumable,
                 inside=inside,
-                prompt=prompt and message_to_data(prompt),
+                prompt=prompt and self._files.data(prompt, call.memo),
             )
         return page
 
@@ -156,7 +165,7 @@ class Journal(BaseJournal):
         """Make what the model is told durable."""
         if run.message is not None:
             key = self._key(run)
-            self.note(key, message=message_to_data(run.message))
+            self.note(key, message=self._files.data(run.message, run.call.memo))
             if not run.started:
                 self.note(key, call=part_to_data(run.ran_as))
             await self._flush()
@@ -164,7 +173,7 @@ class Journal(BaseJournal):
     def adopted(self, call: Call[Any]) -> None:
         """An inner call has handed over its turn, which a resumed call must still store."""
         if call.turn and call.seat is not None and call.seat.database is self.database:
-            turn = [message_to_data(message) for message in call.turn.messages()]
+            turn = [self._files.data(message, call.memo) for message in call.turn.messages()]
             self.note(self._page(call), turn=turn)
         if (row := self.inner_ids.get(call)) and call.result:
             row = row._replace(result=result_to_json(call.result, {}))
@@ -287,11 +296,11 @@ class Journal(BaseJournal):
             raise
         self.exists = True
 
-    def _steps(self) -> str | None:
+    def _steps(self) -> bytes | None:
         for call in self._busy:
             self._note_progress(call)
         self._busy = {}
-        return dumps(self._news).decode() if self._news else None
+        return self._files.put_back(dumps(self._news)) if self._news else None
 
     def _row(self, state: CallState, seconds: float) -> CallRow:
         now = time.time()
@@ -324,7 +333,7 @@ class Journal(BaseJournal):
             row._replace(owner=None) if self.exists else None,
             "delete" if finished and not self.resumable else "update",
             None if finished else self._steps(),
-            [(id, messages_to_json(turn)) for id, turn in turns if turn and with_turns],
+            [(id, self._files.turn_json(turn)) for id, turn in turns if turn and with_turns],
             [(seat.conversation, seat.claim) for seat in ours if seat.claim],
             needs_seats=committed,
             results=[
@@ -364,6 +373,10 @@ class Journal(BaseJournal):
 
     async def park(self, seats: list[Seat]) -> None:
         assert self.parking is not None
+        if not self.row.fingerprint and self.prompt is not None:
+            self.row = self.row._replace(
+                fingerprint=fingerprint(self.prompt, self.row.conversation)
+            )
         self.resumable = True
         self.note("0", resumable=True)
         await self._flush()
