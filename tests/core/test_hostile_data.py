@@ -21,7 +21,8 @@ async def test_arguments_too_deep_to_write_again_go_back_to_the_model(depth, sta
     assert execution.message.status == status
 
 
-async def test_a_reply_compressed_twice_is_not_unpacked():
+async def test_a_reply_compressed_twice_is_not_unpacked(monkeypatch):
+    monkeypatch.setattr("httpx._decoders.GZipDecoder.decode", None)
     body = gzip.compress(gzip.compress(json.dumps(CHAT.whole("a", [])).encode()))
     async with CHAT.served(reply(body, headers={"content-encoding": "gzip, gzip"})) as (_, model):
         with pytest.raises(ModelError, match="compressed more than once"):

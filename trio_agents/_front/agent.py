@@ -8,7 +8,7 @@ import trio
 from attrs import evolve
 
 from .._models.protocol import Model, full_model
-from .._offload import require_async
+from .._offload import name_of, require_async
 from .._runtime.call import Call
 from .._runtime.channel import EventChannel
 from .._runtime.limits import DEFAULT_LIMITS, Limits
@@ -18,7 +18,7 @@ from .._tools.approval import Approver, Decisions
 from .._tools.tool import AnyTool, ToolOptions
 from .._tools.toolbox import ToolList, Tools, ToolSupply
 from .._typing.output import output_type
-from .._vocabulary.errors import StoreError, UsageError
+from .._vocabulary.errors import DefinitionError, StoreError, UsageError
 from .._vocabulary.listening import Listener, hooks_of, logger
 from .._vocabulary.messages import Message, Prompt, UserMessage
 from .._vocabulary.requests import NO_SETTINGS, ModelSettings
@@ -98,6 +98,13 @@ class Agent:
         self.store: Store = MemoryStore() if store is None else store
         self.limits = limits or DEFAULT_LIMITS
         require_async("store", self.store, "read", "add")
+        for option, given in (
+            ("input_guardrails", input_guardrails),
+            ("output_guardrails", output_guardrails),
+            ("listeners", listeners),
+        ):
+            if not isinstance(given, Iterable):
+                raise DefinitionError(f"{option} takes a list: {option}=[{name_of(given)}]")
         for guardrail in (*input_guardrails, *output_guardrails):
             require_async("guardrail", guardrail)
         for role, part, methods in (

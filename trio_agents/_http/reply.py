@@ -37,6 +37,7 @@ class Reply:
             assert self._pieces is not None
             if "," in self.response.headers.get("content-encoding", ""):
                 # Each layer multiplies a read by a thousand, before any limit could count it.
+                await self._pieces.aclose()  # Or closing the reply would unpack it.
                 status = self.response.status_code
                 raise ModelError("the reply is compressed more than once", status=status)
             await trio.lowlevel.checkpoint()

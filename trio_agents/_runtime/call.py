@@ -24,6 +24,10 @@ from .undo import Effect, newest_first
 
 T = TypeVar("T")
 
+_NOT_ON_TRIO = (
+    "this call needs trio.run(); on asyncio, wrap the agent in trio_agents.asyncio.AsyncioAgent"
+)
+
 # Only a call that is "working" can be stopped. One that ends in either of the first two is undone.
 Phase = Literal["working", "deciding", "committed", "parked"]
 
@@ -58,7 +62,10 @@ class Call(Owner, Generic[T]):
             channel.on_overflow = self.fail
 
         # Its place among other calls.
-        self.token = trio.lowlevel.current_trio_token()
+        try:
+            self.token = trio.lowlevel.current_trio_token()
+        except RuntimeError:
+            raise errors.UsageError(_NOT_ON_TRIO) from None
         self.caller: trio.lowlevel.Task | None = trio.lowlevel.current_task()
         owner = current_owner.get()
         self.owner = owner if owner and owner.open and owner.call.token is self.token else None

@@ -95,6 +95,10 @@ def hooks_of(listeners: Iterable[object]) -> Hooks:
             raise DefinitionError(f"listener {label} has no method of trio_agents.Listener")
         for name in _HOOK_NAMES:
             method = getattr(listener, name, None)
+            if isinstance(listener, type) and inspect.isfunction(
+                inspect.getattr_static(listener, name, None)
+            ):
+                raise DefinitionError(f"listener {listener.__name__} is a class; pass an instance")
             if inspect.iscoroutinefunction(method):
                 raise DefinitionError(f"{label}.{name} must be a plain def: listeners cannot wait")
             if method and getattr(method, "__func__", None) is not getattr(Listener, name):
