@@ -62,3 +62,22 @@ def test_a_docstring_with_a_long_gap(line):
 
     described.__doc__ = "Do it.\n\n" + line.format(" " * 500_000)
     assert Tool(described).spec.description == "Do it."
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [(list[int], [1, True]), (list[float], [0.5, float("inf")]), (dict[str, str], {"a": 1})],
+)
+def test_one_odd_scalar_among_the_rest_is_still_refused(annotation, value):
+    def take(it: annotation): ...
+
+    with pytest.raises(ToolArgumentsError, match="expected"):
+        Tool(take).convert(ToolCall("1", "take", {"it": value}))
+
+
+def test_plain_containers_are_copies_so_that_history_cannot_change():
+    def take(items: list[int], names: dict[str, int]): ...
+
+    given = {"items": [1], "names": {"a": 1}}
+    got = Tool(take).convert(ToolCall("1", "take", given))
+    assert got == given and all(got[name] is not given[name] for name in given)

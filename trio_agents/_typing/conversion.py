@@ -4,7 +4,7 @@ import copy
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from decimal import Decimal
 from itertools import islice, repeat
@@ -32,6 +32,7 @@ Hook = Callable[[Any, Any], Any]
 
 MAX_FAULTS = 10
 MAX_FAULT_CHARACTERS = 1000
+_AS_IN_JSON = (str, int, float, bool)
 
 # While a union has several likely members: what each union inside it has made of each value.
 _tried = ContextVar[dict[tuple[int, Any], Any] | None]("trio_agents.tried", default=None)
@@ -69,7 +70,7 @@ def _faults_at(step: str, error: Exception) -> Iterator[tuple[str, str]]:
 
 
 def _scalar(value: Any, kind: Any) -> Any:
-    if type(value) is kind and kind is not float:
+    if type(value) is kind and (kind is not float or math.isfinite(value)):
         return value
     if kind is int and type(value) is float and value.is_integer():
         return int(value)
@@ -111,6 +112,13 @@ def _each(values: Iterable[Any], types: Iterable[Any], steps: Callable[[int], st
     return converted
 
 
+def _are_already(kind: Any, values: Collection[Any]) -> bool:
+    """Whether these are scalars that need no conversion. It does no work in Python for each."""
+    if kind not in _AS_IN_JSON or set(map(type, values)) != {kind}:
+        return False
+    return kind is not float or all(map(math.isfinite, values))
+
+
 def _array_hook(annotation: Any) -> Hook:
     build, items = ARRAYS[kind_of(annotation)], get_args(annotation) or (Any, ...)
     fixed = build is tuple and items[-1] is not ...
@@ -118,6 +126,8 @@ def _array_hook(annotation: Any) -> Hook:
     def structure(value: Any, _: Any) -> Any:
         if type(value) is not list or (fixed and len(value) != len(items)):
             raise _expected(f"an array of {len(items)}" if fixed else "an array", value)
+        if not fixed and _are_already(items[0], value):
+            return build(value)
         return build(_each(value, items if fixed else repeat(items[0]), "[{}]".format))
 
     return structure
@@ -129,6 +139,8 @@ def _mapping_hook(annotation: Any) -> Hook:
     def structure(value: Any, _: Any) -> Any:
         if type(value) is not dict:
             raise _expected("an object", value)
+        if _are_already(key_type, value) and _are_already(value_type, value.values()):
+            return dict(value)
         names = list(value)
         keys = _each(names, repeat(key_type), lambda at: f".{names[at]}")
         values = _each(value.values(), repeat(value_type), lambda at: f".{names[at]}")
@@ -145,6 +157,11 @@ class ObjectShape:
         self._required = {field.name for field in fields if field.required}
         self._tags = {f.name: _choice_hook(f.type) for f in fields if kind_of(f.type) is Literal}
 
+    @functools.cached_property
+    def _hooks(self) -> dict[str, Hook]:
+        """Found on first use, as a record may hold itself."""
+        return {name: _converter.get_structure_hook(kind) for name, kind in self._types.items()}
+
     def convert(self, value: Any) -> dict[str, Any]:
         if type(value) is not dict:
             raise _expected("an object", value)
@@ -155,7 +172,7 @@ class ObjectShape:
                 faults.append((f".{name[:80]}", f"unknown field; the fields are {[*self._types]}"))
             else:
                 try:
-                    converted[name] = _converter.structure(item, self._types[name])
+                    converted[name] = self._hooks[name](item, self._types[name])
                 except Exception as error:
                     faults += _faults_at(f".{name}", error)
             if len(faults) >= MAX_FAULTS:
@@ -200,18 +217,29 @@ def _trial_order(member: Any) -> tuple[bool, str]:
     return unalias(member) in (str, Any, object), repr(member)
 
 
-@functools.lru_cache(maxsize=1024)
-def _members(union: Any) -> list[Any]:
-    return sorted(get_args(union), key=_trial_order)
+def _union_hook(union: Any) -> Hook:
+    members = sorted(get_args(union), key=_trial_order)
+    by_type: dict[type, list[Any]] = {}
+
+    def likeliest(value: Any) -> list[Any]:
+        scored = [(_likeness(value, member), member) for member in members]
+        best = max(likeness for likeness, _ in scored)
+        return [member for likeness, member in scored if likeness == best]
+
+    def structure(value: Any, _: Any) -> Any:
+        if type(value) is dict:  # Only of an object does the content count.
+            likely = likeliest(value)
+        else:
+            likely = by_type.get(type(value)) or by_type.setdefault(type(value), likeliest(value))
+        if len(likely) > 1 and type(value) in (dict, list):
+            return _first_fit_once(value, likely, union)
+        return _first_fit(value, likely)
+
+    return structure
 
 
-def _union(value: Any, union: Any) -> Any:
-    scored = [(_likeness(value, member), member) for member in _members(union)]
-    best = max(likeness for likeness, _ in scored)
-    members = [member for likeness, member in scored if likeness == best]
-    if len(members) == 1 or type(value) not in (dict, list):
-        return _first_fit(value, members)
-    # Each member converts the same nested values, so a recursive union would double at each level.
+def _first_fit_once(value: Any, members: list[Any], union: Any) -> Any:
+    """Each member converts the same nested values, which in a recursive union would multiply."""
     tried = _tried.get()
     outer = _tried.set(tried := {} if tried is None else tried)
     try:
@@ -269,7 +297,9 @@ def _hook_for(annotation: Any) -> Hook:
         return _choice_hook(plain)
     if kind in ARRAYS or kind in MAPPINGS:
         return _array_hook(plain) if kind in ARRAYS else _mapping_hook(plain)
-    hook = _union if is_union(plain) else _record if is_record(plain) else _scalar
+    if is_union(plain):
+        return _union_hook(plain)
+    hook = _record if is_record(plain) else _scalar
     return hook if plain is annotation else lambda value, _: hook(value, plain)
 
 
@@ -277,7 +307,7 @@ _class_hook = functools.lru_cache(maxsize=1024)(_hook_for)
 
 
 def _structure_class(value: Any, kind: Any) -> Any:
-    return _class_hook(kind)(value, kind)
+    return _scalar(value, kind) if kind in SCALARS else _class_hook(kind)(value, kind)
 
 
 _converter = cattrs.BaseConverter()

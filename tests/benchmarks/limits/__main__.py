@@ -44,9 +44,11 @@ def run(module, row):
     logging.getLogger().addHandler(logging.NullHandler())
     began = time.process_time()
     trio.run(trial.function, clock=CLOCK)
-    # `ru_maxrss` would start at the size of the parent.
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-    print(f"{time.process_time() - began:.2f} s | {peak:.0f} MiB")
+    children = resource.getrusage(resource.RUSAGE_CHILDREN)
+    seconds = time.process_time() - began + children.ru_utime + children.ru_stime
+    # Our own `ru_maxrss` would start at the size of the parent.
+    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    print(f"{seconds:.2f} s | {max(peak, children.ru_maxrss) / 1024:.0f} MiB")
 
 
 def holds(row):

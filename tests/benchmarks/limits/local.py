@@ -24,11 +24,11 @@ async def _():
 @row("`LocalModel` answer", **REAL)
 async def _():
     # A grammar with no end, so that the model cannot stop by itself.
-    endless = {"grammar": 'start: " a" start', "grammar_type": "lark"}
+    endless = {"grammar": 'start: (" a" | " I") start', "grammar_type": "lark"}
     async with LocalModel(progress=False, settings=ta.ModelSettings(extra_body=endless)) as model:
         with raises(ta.IncompleteAnswerError) as caught:
             await ta.Agent(model).run("Go on.")
-    assert caught.value.text.count("a") in range(1024, 2049)
+    assert len(caught.value.text) in range(2048, 2 * 2048 + 1)
 
 
 @row("`LocalModel` free memory", slow=True)
