@@ -6,6 +6,7 @@ The terms are stored, so a change to `terms` is a change of the index format.
 import re
 import unicodedata
 from operator import add
+from typing import Literal
 
 _HAN = "\u3005\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U000323af"
 # Thai, Lao, kana and Hangul: with Han, the scripts whose words no space marks off.
@@ -16,6 +17,8 @@ _ASCII_WORD = re.compile("[a-z0-9]{1,64}")
 _ASCII_FOLDED = "".join(c.lower() if c.isalnum() else " " for c in map(chr, range(128)))
 _HAN_CHARACTER = re.compile(f"[{_HAN}]")
 _ACCENT = re.compile("[\u0300-\u036f]")
+# Sorting a run of combining marks takes quadratic time, and holds the GIL. No word has this many.
+_MANY_MARKS = re.compile(r"((?:[^\w\x00-\x7f]|[\uff9e\uff9f]){256})")
 
 MAX_QUERY_TERMS = 128
 _COMMON_WORDS = """
@@ -26,14 +29,19 @@ _COMMON_WORDS = """
 _COMMON = frozenset(_COMMON_WORDS.split())
 
 
+def normalised(form: Literal["NFC", "NFKD"], text: str) -> str:
+    pieces = [text] if text.isascii() else _MANY_MARKS.split(text)
+    return "".join([unicodedata.normalize(form, piece) for piece in pieces])
+
+
 def terms(text: str) -> list[str]:
     """Words with no case or accents. Unspaced text gives its overlapping pairs of characters."""
     if text.isascii():
         words = text.translate(_ASCII_FOLDED).split()
         return words if max(map(len, words), default=0) <= 64 else _ASCII_WORD.findall(text.lower())
-    plain = _ACCENT.sub("", unicodedata.normalize("NFKD", text).casefold())
+    plain = _ACCENT.sub("", normalised("NFKD", text).casefold())
     found = []
-    for run, word in _WORD.findall(unicodedata.normalize("NFC", plain)):
+    for run, word in _WORD.findall(normalised("NFC", plain)):
         if len(run) < 2:
             found.append(word or run)
         else:

@@ -1,7 +1,6 @@
 """Cuts sections into passages that an embedder reads whole."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from .._vocabulary.extras import needs_extra
 from .._vocabulary.results import Content
 from ._embedding import TokenLimit
 from ._index import storable
+from ._keywords import normalised
 from ._readers import Section
 
 with needs_extra("rag"):
@@ -25,7 +25,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 def _clean(text: str) -> str:
     plain = _COLOUR.sub("", storable(text)).replace("\xa0", " ").replace("\ufeff", "")
-    return unicodedata.normalize("NFC", "\n".join([line.rstrip() for line in plain.split("\n")]))
+    return normalised("NFC", "\n".join([line.rstrip() for line in plain.split("\n")]))
 
 
 def _windows(text: str) -> Iterator[str]:
@@ -52,6 +52,8 @@ class Splitter:
         """As many of the innermost titles as fit in a quarter of a passage."""
         room = self._limit.tokens // 4
         for start in range(len(titles)):
+            if sum(map(len, titles[start:])) > 2 * room * _MAX_CHARACTERS_PER_TOKEN:
+                continue  # Or one huge title would be read again for each section under it.
             if self._count(heading := _clean(" > ".join(titles[start:]))) <= room:
                 return heading
         return ""
