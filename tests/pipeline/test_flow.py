@@ -1,7 +1,9 @@
 """Backpressure, stopping early and failing."""
 
+import gc
 import itertools
 import threading
+import weakref
 from contextlib import suppress
 
 import pytest
@@ -235,6 +237,27 @@ async def test_an_error_in_the_block_comes_as_itself_and_undoes():
         async with (booking(ledger, "ok") | text()).stream("go"):
             raise KeyError
     assert ledger.undone == ["a"]
+
+
+async def test_a_run_frees_its_input_without_the_cycle_collector():
+    class Large:
+        pass
+
+    async def name(whole):
+        return type(whole).__name__
+
+    pipeline = parallel(x=name, y=same | step(name)) | same
+    gc.disable()
+    try:
+        given = Large()
+        assert await pipeline.invoke(given)
+        async with pipeline.stream(given) as chunks:
+            assert [chunk async for chunk in chunks]
+        reference = weakref.ref(given)
+        del given, chunks
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 async def test_ctrl_c_in_a_step_undoes():

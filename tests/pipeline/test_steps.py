@@ -200,6 +200,19 @@ async def test_a_model_over_a_socket():
     assert server.requests[0].json["messages"] == [{"role": "user", "content": "List it"}]
 
 
+async def test_an_agent_streams_only_if_its_pieces_are_looked_at():
+    async with (
+        serve(*[answer("a", "b")] * 4) as server,
+        OpenAIChat("m", base_url=server.url) as model,
+    ):
+        agent = step(Agent(model))
+        assert await agent.invoke("go") == "ab"
+        assert await (agent | len).invoke("go") == 2
+        assert await (agent | count).invoke("go") == 2
+        assert await read((agent | len).stream("go")) == [2]
+    assert [bool(it.json.get("stream")) for it in server.requests] == [False, False, True, True]
+
+
 async def test_a_cut_off_answer_is_an_error():
     model = says(["half", Finish("length")])
     with pytest.raises(IncompleteAnswerError):

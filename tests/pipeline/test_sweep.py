@@ -129,6 +129,17 @@ async def test_stopping_a_stream(how):
     assert await cancellation_sweep(scenario) > 20
 
 
+async def test_an_agent_that_does_not_stream_is_undone_too():
+    async def scenario(point):
+        world, output = World(), None
+        with point:
+            output = await (world.agent | step(world.ledger.book)).invoke("go", conversation="c")
+        assert output == "booked bc" or point.fired
+        await world.check(committed=output is not None)
+
+    assert await cancellation_sweep(scenario) > 20
+
+
 async def test_a_pipeline_in_a_tool_commits_with_the_outer_call():
     async def scenario(point):
         ledger, result = Ledger(), None

@@ -22,12 +22,11 @@ from .._vocabulary.errors import (
     UsageError,
 )
 from .._vocabulary.json import dumps, loads
-from .._vocabulary.messages import Message, SystemMessage, ToolCall, UserMessage
+from .._vocabulary.messages import AssistantMessage, Message, SystemMessage, ToolCall, UserMessage
 from .._vocabulary.requests import ChatRequest, ChatResponse, ModelSettings
 from .._vocabulary.results import Result
-from ._chunks import gather
-from ._pipe import Pipe, Sink
-from ._run import Flow, PipelineCall
+from ._pipe import Sink
+from ._run import Flow, PipelineCall, TakingWhole
 
 
 def plain(value: Any) -> Any:
@@ -53,8 +52,7 @@ def model_flow(
 ) -> Flow:
     full = full_model(model)
 
-    async def flow(call: PipelineCall, source: Pipe, out: Sink) -> None:
-        request = await gather(source)
+    async def flow(call: PipelineCall, request: Any, out: Sink) -> None:
         if not isinstance(request, ChatRequest):
             request = ChatRequest(_as_messages(request))
         if settings is not None:
@@ -84,7 +82,7 @@ def model_flow(
         if reason not in ("stop", "tool_calls") and not (as_asked or accept_incomplete):
             raise IncompleteAnswerError(response.text or response.refusal, reason)
 
-    return flow
+    return TakingWhole(flow)
 
 
 def agent_flow(agent: Agent, *, output: object = str, **fixed: Unpack[CallOptions]) -> Flow:
@@ -92,8 +90,8 @@ def agent_flow(agent: Agent, *, output: object = str, **fixed: Unpack[CallOption
         fixed["history"] = tuple(history)
     agent.stream("", output=output, **fixed)  # It is cold, and refuses bad options now.
 
-    async def flow(call: PipelineCall, source: Pipe, out: Sink) -> None:
-        *earlier, prompt = _as_messages(await gather(source))
+    async def flow(call: PipelineCall, given: Any, out: Sink) -> None:
+        *earlier, prompt = _as_messages(given)
         if not isinstance(prompt, UserMessage):
             raise UsageError("the messages for an agent must end with a UserMessage")
         options: CallOptions = {"dependencies": call.invocation.dependencies}
@@ -107,6 +105,10 @@ def agent_flow(agent: Agent, *, output: object = str, **fixed: Unpack[CallOption
         if output is not str:
             out.put((await agent.run(prompt, output=output, **options)).output)
             return
+        if out.only_summed and call.channel is None:  # Streaming would cost, and gain nothing.
+            turn = (await agent.run(prompt, **options)).messages
+            out.put("".join([said.text for said in turn if isinstance(said, AssistantMessage)]))
+            return
         piece = None
         async with agent.stream_text(prompt, **options) as pieces:
             with trio.CancelScope() as reading:
@@ -119,7 +121,7 @@ def agent_flow(agent: Agent, *, output: object = str, **fixed: Unpack[CallOption
         if piece is None:
             out.put("")
 
-    return flow
+    return TakingWhole(flow)
 
 
 class _NoModel:
@@ -153,8 +155,8 @@ def tool_flow(tool: AnyTool, *, approver: Approver | None = None) -> Flow:
             raise ToolError(f"{tool.name} did not run: {run.true_result().text}")
         return Result(run.result, call.observer.usage, (), "stop", (run.execution(),))
 
-    async def flow(call: PipelineCall, source: Pipe, out: Sink) -> None:
-        value = plain(await gather(source))
+    async def flow(call: PipelineCall, given: Any, out: Sink) -> None:
+        value = plain(given)
         named = isinstance(value, Mapping) and (len(parameters) != 1 or value.keys() <= parameters)
         if not named and len(parameters) > 1:
             raise UsageError(f"the tool {tool.name} takes a dict of its arguments: {[*parameters]}")
@@ -168,4 +170,4 @@ def tool_flow(tool: AnyTool, *, approver: Approver | None = None) -> Flow:
         )
         out.put((await inner.run()).output)
 
-    return flow
+    return TakingWhole(flow)

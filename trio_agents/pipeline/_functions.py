@@ -19,10 +19,9 @@ from .._typing.inspection import (
     unalias,
 )
 from .._vocabulary.errors import DefinitionError
-from ._chunks import gather
 from ._pipe import Pipe, Sink
 from ._relay import Converter, is_converter, may_flood
-from ._run import Flow, PipelineCall
+from ._run import Flow, PipelineCall, TakingWhole
 
 _CHUNK_TYPES = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 
@@ -48,8 +47,7 @@ def function_flow(function: Callable[..., Any]) -> Flow:
         return Converting(function)
     on_loop = is_generator or is_async(function)
 
-    async def flow(call: PipelineCall, source: Pipe, out: Sink) -> None:
-        argument = source if takes_chunks else await gather(source)
+    async def flow(call: PipelineCall, argument: Any, out: Sink) -> None:
         result = function(argument) if on_loop else await _in_thread(call, function, argument)
         if inspect.isawaitable(result):
             result = await result
@@ -58,7 +56,7 @@ def function_flow(function: Callable[..., Any]) -> Flow:
         else:
             out.put(result)
 
-    return flow
+    return flow if takes_chunks else TakingWhole(flow)
 
 
 def _takes_chunks(function: Callable[..., Any], *, unannotated: bool) -> bool:

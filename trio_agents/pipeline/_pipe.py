@@ -41,6 +41,8 @@ class Waiters(list[lowlevel.Task]):
 class Sink(ABC):
     """A writer puts first and waits afterwards, so cancelling its wait loses no chunk."""
 
+    only_summed = False  # Nobody looks at a chunk until all have come.
+
     def __init__(self) -> None:
         self.abandoned = False
         self._on_abandon: Callable[[], object] = _nothing
@@ -161,6 +163,10 @@ class Pipe(Sink):
         if self._writers:
             self._writers.wake()
         return self._waiting.popleft()
+
+    def let_go(self) -> None:
+        """Once all steps have ended. A cycle would keep their inputs until the collector ran."""
+        del self._call
 
     def abandon(self) -> None:
         super().abandon()

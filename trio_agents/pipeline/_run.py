@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, Generic, TypeAlias, TypedDict, TypeVar
 
 import trio
+from attrs import frozen
 from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection, enable_ki_protection
 
 from .._runtime.call import Call
@@ -21,6 +22,16 @@ T_co = TypeVar("T_co", covariant=True)
 
 # A flow is a step's task: it reads the pipe and writes to the sink.
 Flow: TypeAlias = Callable[["PipelineCall", Pipe, Sink], Awaitable[None]]
+
+
+@frozen
+class TakingWhole:
+    """A flow whose `work` is given the sum of its input."""
+
+    work: Callable[["PipelineCall", Any, Sink], Awaitable[None]]
+
+    async def __call__(self, call: "PipelineCall", source: Pipe, out: Sink) -> None:
+        await self.work(call, await gather(source), out)
 
 
 class PipelineOptions(TypedDict, total=False):
@@ -92,7 +103,7 @@ class PipelineCall(Call[Any]):
         limits = options.get("limits") or DEFAULT_LIMITS
         ending = _Ending(limits, text_only=True) if streamed else None
         super().__init__(
-            lambda _: self._run_steps(connect, feed),
+            partial(PipelineCall._run_steps, connect=connect, feed=feed),
             limits,
             hooks_of(options.get("listeners", ())),
             channel=ending,
@@ -101,6 +112,7 @@ class PipelineCall(Call[Any]):
         )
         if ending is None:
             self._output = Pipe(self)
+            self._output.only_summed = True
         else:
             self._output = ending.outlet = _Outlet(self)
         self._tasks = 0
@@ -118,6 +130,7 @@ class PipelineCall(Call[Any]):
             await self._tasks_over.wait()
         if self.errors:
             raise self.errors[0]
+        self._output.let_go()
         cut_short = self._output.abandoned
         return Result(whole, self.observer.usage, (), "interrupted" if cut_short else "stop")
 
@@ -125,6 +138,7 @@ class PipelineCall(Call[Any]):
         """Run a flow until it ends, its reader leaves, or its input ends in a failure."""
         scope = trio.CancelScope()
         source = Pipe(self, on_failure=scope.cancel)
+        source.only_summed = isinstance(flow, TakingWhole)
         work = partial(flow, self, source, out)
         self.start_task(partial(self._write, work, out, scope, source), name)
         return source

@@ -91,6 +91,7 @@ class _Fork(Sink):
         self._input_failed = bool(self.call.errors)
         for sink in self._inputs:
             sink.close()
+        self._inputs = self._reading = self._full = []  # They refer back to this.
 
     def _stopped_reading(self, sink: Sink) -> None:
         self._reading = [other for other in self._reading if other is not sink]
