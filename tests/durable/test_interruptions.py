@@ -79,7 +79,7 @@ async def test_a_second_run_that_does_nothing_leaves_the_first_in_doubt(file, wh
 
 async def test_a_second_run_that_is_stopped_before_it_starts_leaves_the_first_in_doubt(file):
     async def cancelling(change, *arguments, **options):
-        if "in_doubt" in (getattr(change, "steps", None) or ""):
+        if b"in_doubt" in (getattr(change, "steps", None) or b""):
             scope.cancel()
         return await write(change, *arguments, **options)
 
