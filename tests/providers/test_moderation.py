@@ -89,6 +89,14 @@ async def test_both_sides_fit_the_sdks_types():
         assert parts.validate_python(request.json["input"]) == request.json["input"]
 
 
+@pytest.mark.parametrize("kind", ["text/plain", "application/json"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+async def test_a_document_is_read_as_the_model_will_read_it(kind, encoding):
+    document = Document('"Größe"'.encode(encoding), kind)
+    _, requests = await moderate(document, reply(verdict()), pass_documents=True)
+    assert [request.json["input"] for request in requests] == ['"Größe"']
+
+
 async def test_a_document_is_read_or_refused():
     _, [request] = await moderate(["a", Document(b"b", "text/plain")], reply(verdict()))
     assert request.json["input"] == "a\n\nb"

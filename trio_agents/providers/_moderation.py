@@ -8,15 +8,15 @@ from .._vocabulary.json import dumps, loads
 from .._vocabulary.listening import notify
 from .._vocabulary.messages import Image, UserMessage
 from ..guardrails import Reject
-from ._encoding import url_of
+from ._encoding import text_of, url_of
 from ._openai_chat import OPENAI
 
 
 class OpenAIModeration(HTTPService):
     """Rejects a message whose text or images OpenAI flags. If it cannot tell, it raises.
 
-    The endpoint reads no documents. A `text/*` one is sent as text, and any other is refused,
-    unless `pass_documents` lets it through unchecked.
+    The endpoint reads no documents. One in a text format is sent as text, and any other is
+    refused, unless `pass_documents` lets it through unchecked.
     """
 
     def __init__(
@@ -60,8 +60,8 @@ class OpenAIModeration(HTTPService):
                 texts.append(part)
             elif isinstance(part, Image):
                 images.append([{"type": "image_url", "image_url": {"url": url_of(part)}}])
-            elif part.data is not None and part.media_type.lower().startswith("text/"):
-                texts.append(part.data.decode("utf-8-sig", "replace"))
+            elif (text := text_of(part)) is not None:
+                texts.append(text)
             elif not self._pass_documents:
                 raise UnsupportedFeatureError(
                     "OpenAI's moderation reads only text and images; "
