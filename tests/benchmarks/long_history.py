@@ -9,7 +9,7 @@ import sys
 from contextlib import asynccontextmanager
 from functools import partial
 
-from _cpu import cpu_seconds, report
+from _cpu import cpu_seconds
 
 from trio_agents import Agent, AssistantMessage, UserMessage
 from trio_agents.memory import MessageWindow, SummaryWindow, TokenWindow
@@ -121,7 +121,11 @@ def main(server_script):
             }
             for peer in (pydantic_ai, openai_agents, langchain, agno):
                 entrants[peer.__name__] = partial(peer, url)
-            report("One turn after 1,000 messages", cpu_seconds(entrants, times=5), 1e3, "ms")
+            seconds = cpu_seconds(entrants, times=5)
+            best = min(taken for name, taken in seconds.items() if "trio_agents" not in name)
+            print("| | ms | Ratio to the cheapest peer |\n| --- | --- | --- |")
+            for name, taken in seconds.items():
+                print(f"| {name} | {1e3 * taken:.1f} | {taken / best:.2f} |")
         finally:
             server.terminate()
 

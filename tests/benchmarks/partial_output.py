@@ -14,7 +14,7 @@ from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from sys import argv
 
-from _cpu import cpu_seconds, report
+from _cpu import cpu_seconds
 from openai import AsyncOpenAI
 from pydantic_ai import Agent as PeerAgent
 from pydantic_ai import NativeOutput
@@ -120,22 +120,27 @@ async def theirs(answer, url, **options):
 
 
 def main():
+    peers = {"pydantic-ai, a value each 0.1 s (its default)": {}}
+    if "--every-chunk" in argv:
+        peers["pydantic-ai, each chunk"] = {"debounce_by": None}
+    print("| Model | trio_agents |", " | ".join(peers), "|\n" + "| --- " * (2 + len(peers)) + "|")
     answer = catalogue(100_000)
     with serving(answer) as served:
-        for title, url in [("100 KB over HTTP", served), ("100 KB in the process", None)]:
-            entrants = {
-                "trio_agents": partial(ours, answer, url),
-                "pydantic-ai, a value each 0.1 s": partial(theirs, answer, url),
-            }
-            if "--every-chunk" in argv:
-                entrants["pydantic-ai, each chunk"] = partial(theirs, answer, url, debounce_by=None)
-            report(title, cpu_seconds(entrants, repeat=1), 1e3, "ms")
+        for title, url in [("Over HTTP on loopback", served), ("In the process", None)]:
+            entrants = {"trio_agents": partial(ours, answer, url)}
+            entrants |= {name: partial(theirs, answer, url, **it) for name, it in peers.items()}
+            us, *them = cpu_seconds(entrants, repeat=1).values()
+            cells = [f"{1e3 * each:,.0f} (ratio {us / each:.2g})" for each in them]
+            print(f"| {title} | {1e3 * us:.0f} |", " | ".join(cells), "|", flush=True)
+    print("\n| Over HTTP | 100 KB | 1 MB |\n| --- | --- | --- |")
     for shape in ("array", "string"):
+        cells = []
         for size in (100_000, 1_000_000):
             answer = catalogue(size, one_string=shape == "string")
             with serving(answer) as url:
-                seconds = cpu_seconds({"trio_agents": partial(ours, answer, url)}, repeat=1)
-            report(f"One {shape} of {size // 1000} KB over HTTP", seconds, 1e3, "ms")
+                [us] = cpu_seconds({"trio_agents": partial(ours, answer, url)}, repeat=1).values()
+            cells.append(f"{1e3 * us:.0f}")
+        print(f"| One {shape} |", " | ".join(cells), "|", flush=True)
 
 
 if __name__ == "__main__":
