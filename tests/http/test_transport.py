@@ -66,18 +66,6 @@ async def test_bodies_of_every_framing_and_one_connection(talk):
     assert server.requests[0].body == large
 
 
-async def test_a_streamed_request_and_head(talk):
-    async def body():
-        yield b"a"
-        yield b"b"
-
-    async with talk(OK, [head(200, {"content-length": 5})], OK) as (client, server):
-        await client.post("/", content=body())
-        assert (await client.head("/")).content == b""
-        assert (await client.get("/")).content == b"ok"
-    assert server.requests[0].body == b"ab"
-
-
 @pytest.mark.parametrize("first", [[*OK, CLOSE], reply(b"ok", headers={"connection": "close"})])
 async def test_a_connection_that_the_server_closed_is_replaced(talk, first):
     async with talk(first, OK) as (client, server):

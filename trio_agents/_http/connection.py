@@ -168,7 +168,7 @@ async def _open_tcp(host: str, port: int) -> int:
         return tcp.detach()
 
 
-async def connect(host: str, port: int, tls: ssl.SSLContext | None, hostname: str) -> Connection:
+async def connect(host: str, port: int, tls: ssl.SSLContext | None) -> Connection:
     """Connect, and leave nothing open if that fails or is cancelled."""
     raw = socket.socket(fileno=await _open_tcp(host, port))
     try:
@@ -176,7 +176,7 @@ async def connect(host: str, port: int, tls: ssl.SSLContext | None, hostname: st
         if tls is None:
             return Connection(raw)
         async with _handshake_turns(tls):
-            connection = TLSConnection(raw, tls, hostname)
+            connection = TLSConnection(raw, tls, host)
             await connection.handshake()
     except BaseException:
         raw.close()

@@ -39,13 +39,12 @@ def encode_head(request: httpx.Request) -> bytes:
 class _ResponseParts:
     """What httptools has parsed. The method names are its callbacks."""
 
-    def __init__(self, bodiless: bool) -> None:
+    def __init__(self) -> None:
         self.headers: list[tuple[bytes, bytes]] = []
         self.body: list[bytes] = []
         self.on_body = self.body.append
         self.status = 0
         self.complete = self.reusable = False
-        self._bodiless = bodiless
         self.parser: Any = httptools.HttpResponseParser(self)
 
     def on_message_begin(self) -> None:
@@ -61,7 +60,6 @@ class _ResponseParts:
             self.headers.clear()
         else:
             self.status = status
-            self.complete = self._bodiless
 
     def on_message_complete(self) -> None:
         if self.status:
@@ -82,7 +80,7 @@ class Exchange(httpx.AsyncByteStream):
         self._request = request
         self._connection: Connection | None = connection
         self._release = release
-        self._parts = _ResponseParts(bodiless=request.method == "HEAD")
+        self._parts = _ResponseParts()
         self._patience = patience(request, "read")
         self._bytes_without_body = 0
         self._sent = False
@@ -103,23 +101,11 @@ class Exchange(httpx.AsyncByteStream):
 
     async def _send(self, head: bytes) -> None:
         assert self._connection is not None
-        request, send = self._request, self._connection.send
-        seconds = patience(request, "write")
+        assert isinstance(self._request.stream, httpx.ByteStream)
+        pieces, seconds = [head, *self._request.stream], patience(self._request, "write")
         try:
-            if isinstance(request.stream, httpx.ByteStream):
-                pieces = [head, *request.stream]
-                for data in [b"".join(pieces)] if sum(map(len, pieces)) < _COPY_BELOW else pieces:
-                    await send(data, seconds)
-            else:
-                assert isinstance(request.stream, httpx.AsyncByteStream)
-                chunked = "transfer-encoding" in request.headers
-                await send(head, seconds)
-                async for data in request.stream:
-                    if data:
-                        await send(
-                            b"%x\r\n%s\r\n" % (len(data), data) if chunked else data, seconds
-                        )
-                await send(b"0\r\n\r\n" if chunked else b"", seconds)
+            for data in [b"".join(pieces)] if sum(map(len, pieces)) < _COPY_BELOW else pieces:
+                await self._connection.send(data, seconds)
         except TimeoutError as error:
             raise httpx.WriteTimeout("the server stopped reading the request") from error
         except OSError:

@@ -27,7 +27,10 @@ def _close_idle(pools: dict[_Origin, deque[Connection]]) -> None:
 
 
 class TrioTransport(httpx.AsyncBaseTransport):
-    """HTTP/1.1 with keep-alive, and no cap on open connections. `verify` is as in httpx."""
+    """HTTP/1.1 with keep-alive, and no cap on open connections. `verify` is as in httpx.
+
+    It does what `HTTPService` needs: no HEAD request, and no body that is not at hand.
+    """
 
     def __init__(self, *, verify: ssl.SSLContext | bool = True) -> None:
         self._verify = verify
@@ -55,7 +58,7 @@ class TrioTransport(httpx.AsyncBaseTransport):
                 return await exchange.start(head)
             except (httpx.ReadError, httpx.RemoteProtocolError):
                 # With no byte in reply, the server closed the connection as we took it up.
-                if exchange.answered or not isinstance(request.stream, httpx.ByteStream):
+                if exchange.answered:
                     raise
         return await Exchange(request, await self._connect(request), release).start(head)
 
@@ -92,10 +95,9 @@ class TrioTransport(httpx.AsyncBaseTransport):
         if secure and self._tls is None:
             await trio.to_thread.run_sync(self._load_tls)  # Reading the authorities blocks.
         host, port = url.raw_host.decode(), url.port or (443 if secure else 80)
-        hostname = request.extensions.get("sni_hostname") or host
         try:
             with trio.move_on_after(patience(request, "connect")):
-                return await connect(host, port, self._tls if secure else None, hostname)
+                return await connect(host, port, self._tls if secure else None)
         except OSError as error:
             raise httpx.ConnectError(str(error)) from error
         raise httpx.ConnectTimeout(f"no connection after {patience(request, 'connect'):g} s")
