@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Protocol, cast
+from typing import Protocol, Self, cast
 
 from .._offload import require_async
 from .._vocabulary.chunks import ChatChunk
@@ -33,24 +33,36 @@ class FullModel(Model, Protocol):
         """Entry waits for the first chunk, and the last one holds a `Finish`."""
 
 
-class OneChunk:
-    """A whole answer as a stream."""
+class Begun:
+    """A stream whose `first` chunk is at hand. With no `rest`, that is all of it."""
 
-    def __init__(self, response: ChatResponse) -> None:
-        self._chunks = [ChatChunk.from_response(response)]
+    def __init__(self, first: ChatChunk, rest: AsyncIterator[ChatChunk] | None = None) -> None:
+        self._first: ChatChunk | None = first
+        self._rest = rest
 
-    def __aiter__(self) -> "OneChunk":
+    def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> ChatChunk:
-        if self._chunks:
-            return self._chunks.pop()
-        raise StopAsyncIteration
+        if (chunk := self._first) is not None:
+            self._first = None
+            return chunk
+        if self._rest is None:
+            raise StopAsyncIteration
+        return await self._rest.__anext__()
 
 
 @asynccontextmanager
-async def stream_one_chunk(model: Model, request: ChatRequest) -> AsyncIterator[OneChunk]:
-    yield OneChunk(await model.chat(request))
+async def stream_one_chunk(model: Model, request: ChatRequest) -> AsyncIterator[Begun]:
+    """`stream`, for a model that gives only whole answers."""
+    yield Begun(ChatChunk.from_response(await model.chat(request)))
+
+
+async def whole_answer(stream: ChunkStream) -> ChatResponse:
+    """`chat`, for a model that only streams."""
+    async with stream as chunks:
+        deltas = [delta async for chunk in chunks for delta in chunk.deltas]
+    return ChatChunk(deltas).to_response()
 
 
 class _Completed:

@@ -2,7 +2,8 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -152,3 +153,15 @@ def notify(name: str, *details: object) -> None:
     """Tell the listeners of the call that this task belongs to, if there is one."""
     if (observer := current_observer.get()) is not None:
         observer.notify(name, *details)
+
+
+@contextmanager
+def observed(kind: str, name: str) -> Iterator[None]:
+    """Tell those listeners of a request to a model that does not chat."""
+    notify("on_service_start", kind, name)
+    try:
+        yield
+    except BaseException as error:
+        notify("on_service_end", kind, name, error)
+        raise
+    notify("on_service_end", kind, name, None)

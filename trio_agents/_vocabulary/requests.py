@@ -12,6 +12,9 @@ FinishReason: TypeAlias = Literal[
 ]
 Effort: TypeAlias = Literal["none", "minimal", "low", "medium", "high", "xhigh"]
 
+# The values of `tool_choice` that leave a model free to answer.
+NOT_FORCED = (None, "auto", "none")
+
 
 @frozen
 class Usage:

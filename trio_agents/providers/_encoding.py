@@ -11,11 +11,10 @@ from .._models.output_modes import ANSWER_TOOL
 from .._vocabulary.errors import UnsupportedFeatureError
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import AssistantMessage, Media, Message, SystemMessage
-from .._vocabulary.requests import ChatRequest
+from .._vocabulary.requests import NOT_FORCED, ChatRequest
 
 Json: TypeAlias = dict[str, Any]
 
-NOT_FORCED = (None, "auto", "none")
 _GAP = b"\0"  # JSON never holds it.
 _LARGE_FILE = 16 * 1024  # A smaller one costs less to encode again than to send by itself.
 _TEXT_TYPES = ("application/json", "application/xml", "application/yaml")

@@ -5,11 +5,11 @@ from typing import Any, Unpack
 from .._http.service import HTTPService, ServiceOptions
 from .._vocabulary.errors import UnsupportedFeatureError
 from .._vocabulary.json import dumps, loads
-from .._vocabulary.listening import notify
+from .._vocabulary.listening import observed
 from .._vocabulary.messages import Image, UserMessage
 from ..guardrails import Reject
 from ._encoding import text_of, url_of
-from ._openai_chat import OPENAI
+from ._profiles import OPENAI
 
 
 class OpenAIModeration(HTTPService):
@@ -39,14 +39,9 @@ class OpenAIModeration(HTTPService):
     async def moderate(self, message: UserMessage, /) -> Reject | None:
         """The reason of a rejection names the categories, and never quotes the message."""
         for content in self._inputs(message):
-            notify("on_service_start", "moderation", self.name)
-            try:
+            with observed("moderation", self.name):
                 body = dumps({"model": self.name, "input": content})
                 verdict = await self._post("/moderations", body, _verdict)
-            except BaseException as error:
-                notify("on_service_end", "moderation", self.name, error)
-                raise
-            notify("on_service_end", "moderation", self.name, None)
             if verdict is not None:
                 return verdict
         return None

@@ -5,11 +5,11 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 import trio
 
-from .._models.protocol import FullModel, Model
+from .._models.protocol import Begun, FullModel, Model, whole_answer
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.requests import ChatRequest, ChatResponse
-from ._wrapper import Begun, Wrapper, begin
+from ._wrapper import Wrapper, begin
 
 
 class Hedge(Wrapper):
@@ -27,9 +27,7 @@ class Hedge(Wrapper):
 
     async def chat(self, request: ChatRequest) -> ChatResponse:
         """It streams inside, so that a long answer is not taken for a slow one."""
-        async with self.stream(request) as chunks:
-            deltas = [delta async for chunk in chunks for delta in chunk.deltas]
-        return ChatChunk(deltas).to_response()
+        return await whole_answer(self.stream(request))
 
     @asynccontextmanager
     async def stream(self, request: ChatRequest) -> AsyncIterator[AsyncIterator[ChatChunk]]:

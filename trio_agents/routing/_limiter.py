@@ -8,13 +8,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 import trio
 
 from .._http.retry import MAX_RETRY_AFTER
-from .._models.protocol import Model
+from .._models.protocol import Begun, Model
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import ModelError, RateLimitError
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import AssistantMessage, SystemMessage, ToolCall
 from .._vocabulary.requests import ChatRequest, ChatResponse, Usage
-from ._wrapper import Begun, PerRun, Wrapper, begin, check_positive, supervised
+from ._wrapper import PerRun, Wrapper, begin, check_positive, supervised
 
 _MINUTE = 60.0
 _CHARACTERS_PER_TOKEN = 4

@@ -1,6 +1,6 @@
 """What the wrapping models share."""
 
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from typing import Generic, Self, TypeVar
 from weakref import WeakKeyDictionary
@@ -9,10 +9,10 @@ import trio
 
 from .._http.retry import Supervisor, supervisors
 from .._models.output_modes import OutputMode
-from .._models.protocol import FullModel, Model, full_model
+from .._models.protocol import Begun, FullModel, Model, full_model
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import DefinitionError, IncompleteResponseError
-from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ModelSettings
+from .._vocabulary.requests import NO_SETTINGS, NOT_FORCED, ChatRequest, ModelSettings
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ def _common_settings(models: list[FullModel]) -> ModelSettings:
     if all(model.settings == models[0].settings for model in models):
         return models[0].settings
     for model in models:
-        if model.settings.tool_choice not in (None, "auto", "none"):
+        if model.settings.tool_choice not in NOT_FORCED:
             return ModelSettings(tool_choice=model.settings.tool_choice)
     return NO_SETTINGS
 
@@ -93,26 +93,9 @@ def supervised(supervisor: Supervisor | None) -> Iterator[None]:
         supervisors.reset(token)
 
 
-class Begun:
-    """A stream that has been read as far as its first content."""
-
-    def __init__(self, first: ChatChunk, rest: AsyncIterator[ChatChunk]) -> None:
-        self._first: ChatChunk | None = first
-        self._rest = rest
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> ChatChunk:
-        if (chunk := self._first) is not None:
-            self._first = None
-            return chunk
-        return await self._rest.__anext__()
-
-
 async def begin(model: FullModel, request: ChatRequest, stack: AsyncExitStack) -> Begun:
     """Open a stream on `stack`. Until this returns, nothing of it has reached a reader."""
-    chunks = await stack.enter_async_context(model.stream(request))
+    chunks = aiter(await stack.enter_async_context(model.stream(request)))
     so_far = ChatChunk()
     while (chunk := await anext(chunks, None)) is not None:
         so_far += chunk

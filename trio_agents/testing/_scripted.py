@@ -9,6 +9,7 @@ import trio
 from attrs import frozen
 
 from .._models.output_modes import OutputMode
+from .._models.protocol import whole_answer
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.deltas import Delta, Finish, ToolCallDelta
 from .._vocabulary.json import dumps
@@ -63,9 +64,7 @@ class ScriptedModel:
         """There is nothing to close."""
 
     async def chat(self, request: ChatRequest) -> ChatResponse:
-        async with self.stream(request) as chunks:
-            deltas = [delta async for chunk in chunks for delta in chunk.deltas]
-        return ChatChunk(deltas).to_response()
+        return await whole_answer(self.stream(request))
 
     @asynccontextmanager
     async def stream(self, request: ChatRequest) -> AsyncIterator[AsyncIterator[ChatChunk]]:

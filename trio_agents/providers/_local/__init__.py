@@ -9,6 +9,7 @@ import trio
 from attrs import evolve
 
 from ..._models.output_modes import OutputMode, without_output_schema
+from ..._models.protocol import whole_answer
 from ..._vocabulary.chunks import ChatChunk
 from ..._vocabulary.deltas import Delta, Finish, Origin
 from ..._vocabulary.errors import DefinitionError
@@ -80,9 +81,7 @@ class LocalModel:
 
     async def chat(self, request: ChatRequest) -> ChatResponse:
         """Ask for a whole answer."""
-        async with self.stream(request) as chunks:
-            deltas = [delta async for chunk in chunks for delta in chunk.deltas]
-        return ChatChunk(deltas).to_response()
+        return await whole_answer(self.stream(request))
 
     @asynccontextmanager
     async def stream(self, request: ChatRequest) -> AsyncIterator[AsyncIterator[ChatChunk]]:

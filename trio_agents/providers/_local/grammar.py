@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any
 
 from ..._vocabulary.errors import DefinitionError
-from ..._vocabulary.messages import Message, ToolResultMessage, UserMessage
+from ..._vocabulary.messages import Message, ToolResultMessage
 from ..._vocabulary.requests import ChatRequest, ToolSpec
+from .._history import open_turn
 from .template import CLOSE_CALLS, OPEN_CALLS
 
 _FAILED_ROUNDS = 2
@@ -24,10 +25,9 @@ _JSON_STYLE = {
 
 def has_had_its_rounds(messages: Sequence[Message], tool_rounds: int) -> bool:
     """Whether the model must answer now. Left to choose, a small one books the same trip again."""
-    turn = takewhile(lambda message: type(message) is not UserMessage, reversed(messages))
     worked = [
         any(isinstance(result, ToolResultMessage) and result.status == "ok" for result in results)
-        for kind, results in groupby(turn, type)
+        for kind, results in groupby(open_turn(messages), type)
         if kind is ToolResultMessage
     ]
     return worked.count(True) >= tool_rounds or worked.count(False) >= _FAILED_ROUNDS

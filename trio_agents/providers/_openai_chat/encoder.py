@@ -18,8 +18,8 @@ from ..._vocabulary.messages import (
     ToolResultMessage,
     UserMessage,
 )
-from ..._vocabulary.requests import ChatRequest, ModelSettings
-from .._encoding import NOT_FORCED, Json, media_type_of, tool_choice, url_of, without_none
+from ..._vocabulary.requests import NOT_FORCED, ChatRequest, ModelSettings
+from .._encoding import Json, media_type_of, tool_choice, url_of, without_none
 from .._history import portable
 from .._profiles import Profile, as_text, history_rules, offered_choice
 

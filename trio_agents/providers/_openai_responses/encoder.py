@@ -16,8 +16,8 @@ from ..._vocabulary.messages import (
     ToolCall,
     ToolResultMessage,
 )
-from ..._vocabulary.requests import ChatRequest
-from .._encoding import NOT_FORCED, Json, url_of, without_none
+from ..._vocabulary.requests import NOT_FORCED, ChatRequest
+from .._encoding import Json, url_of, without_none
 from .._history import portable
 from .._profiles import Profile, as_text, history_rules, offered_choice
 
