@@ -1,14 +1,16 @@
-"""A model of one's own that an agent takes is taken by each wrapper too."""
+"""Models of one's own, alone and in each wrapper."""
 
 from contextlib import asynccontextmanager
+from enum import StrEnum
 from functools import partial
 
 import pytest
 
 from tests.support.trips import by_text
-from trio_agents import Agent, ChatChunk
+from trio_agents import Agent, AssistantMessage, ChatChunk, ChatResponse
 from trio_agents.deltas import Finish
 from trio_agents.routing import Fallback, Hedge, Limiter
+from trio_agents.testing import ScriptedModel
 
 
 class Iterable:
@@ -30,3 +32,20 @@ class Iterable:
 async def test_a_stream_need_not_be_its_own_iterator(wrap):
     result = await by_text(Agent(wrap(Iterable())), "hi", received := [])
     assert (received, result.output) == (["Hel", "lo"], "Hello")
+
+
+class Label(StrEnum):
+    SPAM = "spam"
+
+
+class Classifier:
+    async def chat(self, request):
+        return ChatResponse(AssistantMessage(Label.SPAM))
+
+
+@pytest.mark.parametrize(
+    "model", [Classifier(), ScriptedModel(Label.SPAM), ScriptedModel(ChatChunk(Label.SPAM))]
+)
+async def test_text_of_a_subclass_of_str_reaches_the_reader(model):
+    result = await by_text(Agent(model), "hi", received := [])
+    assert (received, result.output) == (["spam"], "spam")

@@ -10,6 +10,9 @@ from .json import dumps
 from .messages import Text, Thinking, ToolCall
 from .requests import ChatResponse, Usage
 
+# Readers tell text by its exact type, which a member of a `StrEnum` does not have.
+_plain = str.__str__
+
 
 @final
 class ChatChunk:
@@ -21,7 +24,7 @@ class ChatChunk:
     __slots__ = ("_deltas", "_halves")
 
     def __init__(self, deltas: str | Sequence[Delta] = ()) -> None:
-        self._deltas: Sequence[Delta] = (deltas,) if isinstance(deltas, str) else deltas
+        self._deltas: Sequence[Delta] = (_plain(deltas),) if isinstance(deltas, str) else deltas
         self._halves: tuple[ChatChunk, ChatChunk] | None = None
 
     @property
@@ -84,7 +87,7 @@ class ChatChunk:
         for index, part in enumerate(message.parts):
             match part:
                 case Text(text, citations, extra):
-                    deltas += text, TextEnd(citations, extra)
+                    deltas += _plain(text), TextEnd(citations, extra)
                 case Thinking(text, signature, extra):
                     deltas += PartialThinking(text), ThinkingEnd(signature, extra)
                 case ToolCall(id, name, arguments, raw, extra):

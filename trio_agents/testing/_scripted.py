@@ -112,9 +112,10 @@ class _Playback:
                 id = step.id or f"call_{next(self._ids)}"
                 # Negative, so that it cannot meet the index of a delta in the script.
                 step = ToolCallDelta(-1 - position, text, id, step.name, step.extra)
-            chunk = step if isinstance(step, ChatChunk) else ChatChunk([step])
-            self._finished = self._finished or any(type(d) is Finish for d in chunk.deltas)
-            return chunk
+            if not isinstance(step, ChatChunk):
+                step = ChatChunk(step if isinstance(step, str) else [step])
+            self._finished = self._finished or any(type(d) is Finish for d in step.deltas)
+            return step
         if self._finished:
             raise StopAsyncIteration
         self._finished = True
