@@ -284,6 +284,7 @@ class Call(Owner, Generic[T]):
         """End the reference cycles, which would leave every call to the cycle collector."""
         self.result_so_far = self.caller = self._nursery = None
         self.journal = self.kept_journal = NO_JOURNAL
+        self.effects, self.turns = [], []
         if self.channel is None or self.committed:
             self.turn = None
         if self.channel is not None:

@@ -194,6 +194,7 @@ class ToolRun(Owner):
                 turn.kept = False
         self.call.effects += self.effects
         self.call.turns += self.turns
+        self.turns.clear()  # Each refers back to this run.
         self.call.journal.tool_ended(self)
 
     async def _recover(self, error: BaseException) -> None:
