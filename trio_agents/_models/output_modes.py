@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from attrs import evolve
 
-from .._vocabulary.deltas import Delta, ToolCallDelta
+from .._vocabulary.deltas import Delta, Finish, ToolCallDelta
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import SystemMessage
 from .._vocabulary.requests import ChatRequest, ToolSpec
@@ -40,12 +40,17 @@ def without_output_schema(request: ChatRequest, mode: OutputMode) -> ChatRequest
     return evolve(request, messages=[SystemMessage(instruction), *messages], output=None)
 
 
+def _ends_cleanly(delta: Delta) -> bool:
+    return isinstance(delta, Finish) and delta.reason is None
+
+
 class AnswerToolAsText:
     """Turns the first call of the answer tool into text, and drops any other text."""
 
     def __init__(self) -> None:
         self._answers: list[int] = []
         self._prose: list[str] = []
+        self._has_text = False
 
     def __call__(self, deltas: Iterable[Delta], *, last: bool) -> list[Delta]:
         kept: list[Delta] = []
@@ -58,8 +63,11 @@ class AnswerToolAsText:
                     self._answers.append(delta.index)
                 if delta.index in self._answers:
                     if delta.arguments and delta.index == self._answers[0]:
+                        self._has_text = True
                         kept.append(delta.arguments)
                     continue
+            elif self._answers and not self._has_text and _ends_cleanly(delta):
+                kept.append("{}")  # An empty object may come as no arguments at all.
             kept.append(delta)
         # A model that ignored the tool may still have written the answer.
         return [*self._prose, *kept] if last and not self._answers else kept
