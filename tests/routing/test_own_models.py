@@ -6,8 +6,8 @@ from functools import partial
 
 import pytest
 
-from tests.support.trips import by_text
-from trio_agents import Agent, AssistantMessage, ChatChunk, ChatResponse
+from tests.support.trips import MODES, by_text
+from trio_agents import Agent, AssistantMessage, ChatChunk, ChatResponse, Listener
 from trio_agents.deltas import Finish
 from trio_agents.routing import Fallback, Hedge, Limiter
 from trio_agents.testing import ScriptedModel
@@ -49,3 +49,14 @@ class Classifier:
 async def test_text_of_a_subclass_of_str_reaches_the_reader(model):
     result = await by_text(Agent(model), "hi", received := [])
     assert (received, result.output) == (["spam"], "spam")
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_listeners_are_given_the_model_itself(mode):
+    class Watching(Listener):
+        def on_model(self, invocation, model):
+            seen.append(model)
+
+    seen, model = [], Classifier()
+    await mode(Agent(model, listeners=[Watching()]), "hi", [])
+    assert seen == [model]

@@ -69,20 +69,20 @@ class _Completed:
     output_mode: OutputMode = "prompt"
 
     def __init__(self, model: Model) -> None:
-        self._model = model
+        self.__wrapped__ = model
         settings = getattr(model, "settings", None)
         self.settings = settings if isinstance(settings, ModelSettings) else NO_SETTINGS
 
     def _adapt(self, request: ChatRequest) -> ChatRequest:
-        if hasattr(self._model, "output_mode"):
+        if hasattr(self.__wrapped__, "output_mode"):
             return request
         return without_output_schema(request, "prompt")
 
     async def chat(self, request: ChatRequest) -> ChatResponse:
-        return await self._model.chat(self._adapt(request))
+        return await self.__wrapped__.chat(self._adapt(request))
 
     def stream(self, request: ChatRequest) -> ChunkStream:
-        if stream := getattr(self._model, "stream", None):
+        if stream := getattr(self.__wrapped__, "stream", None):
             return cast(ChunkStream, stream(self._adapt(request)))
         return stream_one_chunk(self, request)
 

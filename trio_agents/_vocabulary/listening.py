@@ -133,7 +133,8 @@ class Observer:
     def requested(self, model: object, request: ChatRequest) -> None:
         if self.hooks:
             self.notify("on_request", request)
-            self.notify("on_model", model)
+            # One that lacked a part has been wrapped, and listeners know only the user's own.
+            self.notify("on_model", getattr(model, "__wrapped__", model))
 
     def answered(self, response: ChatResponse) -> None:
         self.count(response.usage)

@@ -28,7 +28,7 @@ def open_model(spec: str, *, base_url: str | None = None, **options: Any) -> Ope
     profile = vendor.removesuffix("-responses").replace("llama.cpp", "llamacpp")
     if vendor == "local":
         if base_url is not None:
-            raise DefinitionError("a local model runs in this process, and takes no base_url")
+            raise DefinitionError("a local model runs on this machine, and takes no base_url")
         return cast(OpenModel, providers.LocalModel(*filter(None, [name]), **options))
     if name and vendor in _NATIVE:
         kind = _NATIVE[vendor]
