@@ -106,7 +106,9 @@ ToolStatus: TypeAlias = Literal["ok", "error", "interrupted", "undone", "undo_fa
 def _input_parts(content: InputPart | Iterable[InputPart]) -> tuple[InputPart, ...]:
     if isinstance(content, InputPart):
         return (content,)
-    parts = tuple(content) if isinstance(content, Iterable) else (content,)
+    # A dict would pass for a list of its keys.
+    many = isinstance(content, Iterable) and not isinstance(content, dict)
+    parts: tuple[Any, ...] = tuple(content) if many else (content,)
     for part in parts:
         if not isinstance(part, InputPart):
             raise TypeError(f"content must be str, Image or Document, not {type(part).__name__}")
