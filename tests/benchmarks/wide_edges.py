@@ -3,7 +3,8 @@
 `peers` sets the cheapest peer beside each job, and `growth` a tenth of the job. Each contestant has
 a process of its own, whose CPU is the figure, and every answer is checked. It needs Linux, and
 `pip install "pydantic-ai-slim[openai,ag-ui,mcp,cli]" "agno[os,agui,mcp]" openai-agents
-"langchain[mcp,openai]" openinference-instrumentation-agno opentelemetry-sdk uvicorn uvloop`.
+"langchain[mcp,openai]" openinference-instrumentation-agno opentelemetry-sdk uvicorn uvloop`
+beside the `all` extra.
 """
 
 import gc

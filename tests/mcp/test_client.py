@@ -10,6 +10,8 @@ import trio
 
 pytest.importorskip("mcp.client")
 
+from mcp import types
+
 from tests.mcp.airline import COMMAND, NAMES, Airline
 from tests.mcp.connect import in_memory, listening
 from trio_agents import (
@@ -22,6 +24,7 @@ from trio_agents import (
     events,
 )
 from trio_agents.mcp import MCPServerError, MCPTools, Progress
+from trio_agents.mcp._content import value_of
 from trio_agents.testing import ScriptedModel, cancellation_sweep, tool_call
 
 
@@ -261,3 +264,17 @@ def test_bad_options_are_refused_without_quoting_secrets():
 def test_asyncio_is_told_how_to_connect():
     with pytest.raises(UsageError, match="enter_in_trio"):
         asyncio.run(MCPTools.stdio(*COMMAND).__aenter__())
+
+
+@pytest.mark.parametrize(
+    ("data", "part"),
+    [
+        ("cG5n\r\ncG5n\n", [Image(b"pngpng", "image/png")]),
+        ("", "[an empty file of type image/png]"),
+        ("cG5nc", "[a damaged file of type image/png]"),
+        ("\xe9", "[a damaged file of type image/png]"),
+    ],
+)
+def test_files_as_servers_encode_them(data, part):
+    image = types.ImageContent(data=data, mime_type="image/png")
+    assert value_of(types.CallToolResult(content=[image])) == part

@@ -1,31 +1,22 @@
 """A remote tool's result as a local tool would return it."""
 
-import base64
 from typing import Any
-
-import msgspec
 
 from .._vocabulary.extras import needs_extra
 from .._vocabulary.messages import Document, Image, InputPart
 
 with needs_extra("mcp"):
+    import pybase64
     from mcp import types
 
 # What every provider accepts. Any other file would fail the next request.
 _IMAGE_TYPES = ("image/png", "image/jpeg", "image/gif", "image/webp")
 
 
-def _decode(encoded: str) -> bytes:
-    try:
-        return msgspec.convert(encoded, bytes)  # Three times as fast, but it takes no line breaks.
-    except msgspec.ValidationError:
-        return base64.b64decode(encoded)
-
-
 def _file(encoded: str, media_type: str | None) -> InputPart:
     kind = (media_type or "unknown").partition(";")[0].strip().lower()
     try:
-        data = _decode(encoded)
+        data = pybase64.b64decode(encoded)
     except ValueError:
         return f"[a damaged file of type {kind}]"
     if not data:
