@@ -24,15 +24,18 @@ def turns(history):
 
 @asynccontextmanager
 async def trio_agents(place, url, job):
-    from trio_agents import Agent
+    from trio_agents import Agent, messages_to_json
     from trio_agents.stores import MemoryStore
+    from trio_agents.stores._tables import Change
 
     plain, prompt, options = _peers.our_agent(url, job)
     tools = job.functions(_peers.trio_agents, url)
 
     async def fill(id):
-        for turn in turns(options["history"]):
-            await store.add(id, turn)
+        if not place:
+            return await store.add(id, options["history"])
+        rows = [(id, messages_to_json(turn)) for turn in turns(options["history"])]
+        await store.database.writer.write(Change(turns=rows), 60)  # As an `add` each, but quicker.
 
     async def run(id):
         if not job.streamed:

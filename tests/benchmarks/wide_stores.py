@@ -60,17 +60,16 @@ async def talking(library, place, url, job, times):
 
 
 def peers(url, store, name, size, job, times):
-    """The peers are tried once, and the cheapest is then timed in turn with ours."""
+    """All are timed once, then ours and the cheapest peer again. The lower of the two counts."""
     times = min(times, 20)
     ready = {
         it.__name__: partial(talking, it, new_place(store), url, job, times)
         for it in (trio_agents, *PEERS)
     }
-    tried = cpu_seconds({it.__name__: ready[it.__name__] for it in PEERS}, times=times, repeat=1)
-    best = min(tried, key=tried.get)
-    pair = {it: ready[it] for it in ("trio_agents", best)}
-    ours, theirs = cpu_seconds(pair, times=times, repeat=1).values()
-    theirs = min(theirs, tried[best])
+    tried = cpu_seconds(ready, times=times, repeat=1)
+    best = min([it.__name__ for it in PEERS], key=tried.get)
+    again = cpu_seconds({it: ready[it] for it in ("trio_agents", best)}, times=times, repeat=1)
+    ours, theirs = (min(tried[it], again[it]) for it in again)
     print(f"| {store} | {name} | {ours * 1000:.2f} | {theirs * 1000:.1f} ({best}) |", end="")
     print(f" {theirs / ours:.1f} |")
 
@@ -87,7 +86,7 @@ def growth(url, store, name, size, job, times):
 
     large = job if getattr(job, size) >= 10 else replace(job, **{size: getattr(job, size) * 10})
     small, place = replace(large, **{size: getattr(large, size) // 10}), new_place(store)
-    times = min(times * 2, 10)
+    times = 2 if size == "depth" else min(times * 2, 10)
     timed = {
         f"trio_agents {at}": partial(talking, trio_agents, place, url, it, times)
         for at, it in enumerate([small, large])

@@ -167,10 +167,10 @@ class Writer:
         return batch
 
     def _serve(self) -> None:
-        pay_at, batch = 0.0, list[_Job]()
+        pay_at, crowded = 0.0, False
         while True:
             with self._changed:
-                batch = self._next_batch(may_lend=len(batch) < 2 and not self.has_debts)
+                batch = self._next_batch(may_lend=not (crowded or self.has_debts))
                 last = self.closing and not self._queue
             if self._debts and (last or time.monotonic() > pay_at):
                 debts, self._debts = self._debts, []
@@ -183,6 +183,8 @@ class Writer:
                     self._driver.tend()
             if last:
                 break
+            crowded = len(batch) > 1
+            del batch  # A large write must not stay in memory while the thread waits.
         if lost := sum(job.flush for job in self._debts):
             logger.error("the store closed before %d calls were recorded as ended", lost)
         self._driver.close()
