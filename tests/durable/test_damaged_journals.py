@@ -11,6 +11,7 @@ from trio_agents import Calls, FormatError
 DAMAGE = {
     '"history":': '"_":',
     '"parent_id":': '"_":',
+    '"name":"book"': '"name":0.5',
     '"call":': '"_":',
     '"call":{': '"call":"a","_":{',
     '"usage":[0': '"usage":[[]',

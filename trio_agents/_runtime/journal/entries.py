@@ -31,7 +31,9 @@ def part_to_data(part: AssistantPart) -> Any:
 
 def part_from_data(data: Any) -> Any:
     message: Any = message_from_data({**_EMPTY, "parts": [data]})
-    return message.parts[0]
+    if type(part := message.parts[0]) is ToolCall and not isinstance(part.name, str):
+        raise TypeError("a tool's name is not text")
+    return part
 
 
 def as_json(value: object) -> dict[str, Any]:
