@@ -22,7 +22,7 @@ async def timed(action, count):
     wall, cpu = time.perf_counter(), time.process_time()
     await action()
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
-    return f"{wall:.2f} s, {wall / count * 1000:.2f} ms each ({cpu / count * 1000:.2f} ms of CPU)"
+    return f"{wall / count * 1000:.2f} ms | {cpu / count * 1000:.2f} ms"
 
 
 async def recovery(place, calls):
@@ -62,16 +62,23 @@ async def appending(place, turns):
         return await timed(add, 200)
 
 
+JOBS = {
+    "Recovering {:,} dead calls, for each": (recovery, (1000, 10_000)),
+    "Appending a turn after {:,}": (appending, (10, 10_000)),
+}
+
+
 def main():
+    print("| Store | Job | Wall | CPU |\n| --- | --- | --- | --- |")
     server = PostgresServer()
     try:
         for name in sys.argv[1:] or ("SQLite", "PostgreSQL"):
-            for work, sizes in (recovery, (1000, 10_000)), (appending, (10, 10_000)):
+            for title, (work, sizes) in JOBS.items():
                 for size in sizes:
                     with tempfile.TemporaryDirectory() as folder:
                         address = f"{folder}/a.db" if name == "SQLite" else server.new_database()
                         figures = trio.run(work, Place(folder, address), size)
-                    print(f"{name}, {work.__name__} at {size}: {figures}", flush=True)
+                    print(f"| {name} | {title.format(size)} | {figures} |", flush=True)
     finally:
         server.remove()
 

@@ -154,6 +154,24 @@ async def test_a_write_that_is_cancelled_at_any_point_happened_if_it_returned(pl
         assert await cancellation_sweep(scenario) > 1
 
 
+async def test_postgres_flushes_each_write_but_the_taking_of_a_seat(postgres, world):
+    async with postgres.store() as store:
+        postgres.sql(
+            "CREATE TABLE seen (id serial, setting text);"
+            " CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN INSERT INTO seen"
+            " (setting) VALUES (current_setting('synchronous_commit')); RETURN NULL; END$$;"
+        )
+        agent = Agent(by_round(booking("a"), "Done."), tools=[world.book], store=store)
+        await agent.run("go")
+        postgres.sql(
+            "CREATE CONSTRAINT TRIGGER t AFTER UPDATE ON trio_agents_owners INITIALLY DEFERRED"
+            " FOR EACH ROW EXECUTE FUNCTION see()"
+        )
+        await agent.run("go", conversation="c")
+        seen = postgres.sql("SELECT setting FROM seen ORDER BY id")
+    assert seen == [("off",), ("on",), ("on",), ("on",)]
+
+
 async def test_a_full_postgres_disk_leaves_the_undo_to_recovery(postgres, world):
     async def fill():
         postgres.sql(

@@ -276,7 +276,8 @@ class Journal(BaseJournal):
                 finally:
                     self._current = None
                     flush.done.set()
-            await flush.done.wait()
+            else:
+                await flush.done.wait()
         if flush.error is not None:
             raise flush.error
 
