@@ -128,7 +128,8 @@ class Reader(Generic[T]):
             while not channel.ready and not self._ended:
                 if call.phase != "working":
                     with trio.CancelScope(shield=True):
-                        await channel.refill()
+                        if not await channel.refill():  # It failed to park, and has been undone.
+                            channel.reader_done.set()
                 elif not await channel.refill():
                     channel.reader_done.set()
                     with trio.CancelScope(shield=True):
@@ -173,6 +174,7 @@ class Reader(Generic[T]):
         assert self._block is not None
         if call.phase == "working" and not call.over:
             call.abort()
+        if not call.over:
             self._channel.dismiss_reader()
         outside = [] if raised is None else [raised]
         try:
