@@ -284,3 +284,10 @@ async def test_the_component_that_stalls_the_loop_is_named():
 
     with pytest.raises(LoopStalledError, match=r"Sluggish\.on_request"), no_stalls(0.1):
         await Agent(ScriptedModel("ok"), listeners=[Sluggish()]).run("go")
+
+
+@pytest.mark.parametrize("option", ["input_guardrails", "output_guardrails"])
+async def test_guardrails_from_a_generator_are_applied(option):
+    agent = Agent(ScriptedModel("ok"), **{option: iter([verdicts(Reject("rude"))])})
+    with pytest.raises((InputRejectedError, OutputRejectedError)):
+        await agent.run("go")

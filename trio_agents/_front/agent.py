@@ -105,6 +105,7 @@ class Agent:
         ):
             if not isinstance(given, Iterable):
                 raise DefinitionError(f"{option} takes a list: {option}=[{name_of(given)}]")
+        input_guardrails, output_guardrails = tuple(input_guardrails), tuple(output_guardrails)
         for guardrail in (*input_guardrails, *output_guardrails):
             require_async("guardrail", guardrail)
         for role, part, methods in (
@@ -127,8 +128,8 @@ class Agent:
             store=self.store,
             window=window,
             retrieval=retrieval,
-            input_guardrails=tuple(input_guardrails),
-            output_guardrails=tuple(output_guardrails),
+            input_guardrails=input_guardrails,
+            output_guardrails=output_guardrails,
             moderation=moderation,
             approver=approver,
             on_tool_error=on_tool_error,
