@@ -1,16 +1,17 @@
 """A large file is encoded once for a call, and that copy goes with the call."""
 
 import base64
+import pickle
 from contextlib import suppress
 
 import httpx
 import pytest
-from attrs import evolve
 
 from tests.support.protocols import CHAT, PROTOCOLS
 from tests.support.requests import body_sent, request
 from tests.support.server import serve
-from trio_agents import Agent, Image, ModelError, UserMessage
+from trio_agents import Agent, Image, Invocation, ModelError, UserMessage
+from trio_agents._vocabulary.listening import Observer, current_observer
 from trio_agents.providers import _encoding
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
@@ -37,21 +38,35 @@ async def test_a_call_encodes_a_file_once_and_keeps_no_copy(protocol, last_statu
     async with httpx.AsyncClient(transport=httpx.MockTransport(answer), trust_env=False) as client:
         model = protocol.open(http_client=client)
         encode = model._encode
-        model._encode = lambda asked, stream: kept.append(asked) or encode(asked, stream)
+        model._encode = lambda asked, stream: (
+            kept.append(current_observer.get()) or encode(asked, stream)
+        )
         with suppress(ModelError):
             await Agent(model, tools=[look]).run(image, conversation="kept")
     assert encoded == [image.data]
-    assert [asked.memo for asked in kept] == [{}, {}]
+    assert [observer.memo for observer in kept] == [{}, {}]
 
 
 @each_protocol
 async def test_a_file_that_left_the_window_is_forgotten(protocol):
-    memo = {}
+    observer = Observer(Invocation("call"), {}, None)
+    current_observer.set(observer)
     for fill in b"abc":
         data = bytes([fill]) * 20_000
-        asked = evolve(request(UserMessage(Image(data, "image/png"))), memo=memo)
+        asked = request(UserMessage(Image(data, "image/png")))
         assert base64.b64encode(data).decode() in str(await body_sent(protocol, asked))
-        assert len(memo) == 1
+        assert len(observer.memo) == 1
+
+
+async def test_a_request_with_a_large_file_can_be_pickled_in_every_round():
+    class Recording:
+        async def chat(self, asked):
+            assert pickle.loads(pickle.dumps(asked)) == asked
+            return await model.chat(asked)
+
+    async with CHAT.served(CHAT.answer(calls=[("look", {})]), CHAT.answer("ok")) as (_, model):
+        result = await Agent(Recording(), tools=[look]).run(Image(bytes(30_000), "image/png"))
+    assert result.output == "ok"
 
 
 async def test_a_body_in_pieces_passes_through_a_proxy(monkeypatch):

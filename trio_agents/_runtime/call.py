@@ -93,7 +93,7 @@ class Call(Owner, Generic[T]):
         self.tool_calls = 0
         self.result: Result[T] | None = None
         self.result_so_far: Callable[[], Result[Any]] | None = None
-        self.memo: dict[Any, Any] = {}
+        self.memo = self.observer.memo
         self.errors: list[BaseException] = []
         self.unsettled: list[UnsettledEffect] = []
         self._cancellation: trio.Cancelled | None = None
@@ -161,7 +161,7 @@ class Call(Owner, Generic[T]):
                     await self.channel.wait_for_reader()
             except BaseException as error:
                 self.fail(error)
-            self.memo.clear()  # Whoever keeps a request must not keep its files twice.
+            self.memo.clear()  # Whoever keeps a stream must not keep its files twice.
 
     async def _decide(self) -> None:
         """Commit or park, or else leave the call to be undone."""

@@ -44,9 +44,7 @@ async def converse(plan: Plan, question: Question, call: Call[Any]) -> Result[An
         check_tokens(call)
         round = Round(call, plan, toolbox, number, cleared)
         turn.rounds.append(round)
-        request = ChatRequest(
-            tuple(shown), tools=toolbox.specs, settings=settings, output=output, memo=call.memo
-        )
+        request = ChatRequest(tuple(shown), tools=toolbox.specs, settings=settings, output=output)
         response = await round.ask(request)
         check_tokens(call)
         cut_off = _is_cut_off(plan, question, response)

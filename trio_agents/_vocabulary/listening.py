@@ -108,9 +108,12 @@ def hooks_of(listeners: Iterable[object]) -> Hooks:
 
 
 class Observer:
-    """Tells one call's listeners what happens in it, and gathers its tokens and sources."""
+    """Tells one call's listeners what happens in it, and gathers its tokens and sources.
 
-    __slots__ = ("hooks", "invocation", "parent", "sources", "usage")
+    In `memo` a provider keeps encoded files for the call's next round.
+    """
+
+    __slots__ = ("hooks", "invocation", "memo", "parent", "sources", "usage")
 
     def __init__(self, invocation: Invocation, hooks: Hooks, parent: "Observer | None") -> None:
         if parent is not None and parent.hooks:
@@ -121,6 +124,7 @@ class Observer:
         self.hooks: Hooks = hooks
         self.parent = parent
         self.usage = NO_USAGE
+        self.memo: dict[int, tuple[bytes, bytes]] = {}
         self.sources: tuple[Content, ...] = ()
 
     def notify(self, name: str, *details: object) -> None:

@@ -111,16 +111,12 @@ class OutputSpec:
 
 @frozen
 class ChatRequest:
-    """Everything that a model is sent.
-
-    In `memo` a provider keeps encoded files for a call's next round. It is emptied with the call.
-    """
+    """Everything that a model is sent."""
 
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = field(default=(), kw_only=True)
     settings: ModelSettings = field(default=NO_SETTINGS, kw_only=True)
     output: OutputSpec | None = field(default=None, kw_only=True)
-    memo: dict[Any, Any] | None = field(default=None, kw_only=True, eq=False, repr=False)
 
 
 @frozen

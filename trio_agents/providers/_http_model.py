@@ -15,6 +15,7 @@ from .._models.protocol import ChunkStream, stream_one_chunk
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.deltas import Delta, Origin
 from .._vocabulary.errors import ModelConnectionError, ModelError, ModelTimeoutError
+from .._vocabulary.listening import current_observer
 from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings
 from ._decoder import Decoder
 from ._encoding import body_pieces, merged
@@ -92,7 +93,8 @@ class _Ask:
         self.by_tool = request.output is not None and model.output_mode == "tool"
         self.path, body = model._encode(without_output_schema(request, model.output_mode), stream)
         body = merged(body, settings.extra_body) if settings.extra_body else body
-        self.body = Body(*body_pieces(body, request.memo))
+        observer = current_observer.get()
+        self.body = Body(*body_pieces(body, observer.memo if observer else None))
         self.headers = settings.extra_headers
         self.origin = Origin(model.provider, model.name, settings.max_tokens)
 
