@@ -13,6 +13,7 @@ from trio_agents import (
     Allow,
     AssistantMessage,
     BlockingComponentError,
+    ChatRequest,
     ChatResponse,
     DefinitionError,
     Deny,
@@ -29,6 +30,7 @@ from trio_agents import (
 from trio_agents.deltas import PartialThinking
 from trio_agents.guardrails import Reject, Reprompt, Retry, Rewrite
 from trio_agents.providers import OpenAIChat
+from trio_agents.routing import Limiter
 from trio_agents.testing import (
     LoopStalledError,
     ScriptedModel,
@@ -291,3 +293,15 @@ async def test_guardrails_from_a_generator_are_applied(option):
     agent = Agent(ScriptedModel("ok"), **{option: iter([verdicts(Reject("rude"))])})
     with pytest.raises((InputRejectedError, OutputRejectedError)):
         await agent.run("go")
+
+
+@pytest.mark.parametrize("mode", MODES)
+async def test_a_moderator_may_ask_the_agents_own_limited_model(mode, autojump_clock):
+    class Judge:
+        async def moderate(self, message):
+            await trio.sleep(1)
+            await model.chat(ChatRequest([message]))
+
+    model = Limiter(ScriptedModel(["fi", "ne"], repeat=True), concurrency=1)
+    with trio.fail_after(60):
+        assert (await mode(Agent(model, moderation=Judge()), "go", [])).output == "fine"

@@ -1,7 +1,7 @@
 """One request to the model, and the tools that it asks for."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,9 +10,10 @@ import trio
 from attrs import evolve
 from trio.lowlevel import checkpoint_if_cancelled
 
-from .._models.protocol import ask
+from .._models.protocol import Begun, ask
 from .._tools.toolbox import Toolbox
 from .._vocabulary.assembly import ResponseBuilder
+from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.deltas import ToolCallDelta
 from .._vocabulary.errors import IncompleteResponseError, LimitError, ModelError
 from .._vocabulary.events import CompleteToolCall, PartialThinking, PartialToolCall, RawEvent
@@ -92,11 +93,11 @@ class Round:
         channel = None if self.holds_text else call.channel
         watched, first = "on_chunk" in call.observer.hooks, True
         async with self._plan.model.stream(request) as chunks:
+            if self._cleared is not None and not self._cleared.is_set():
+                chunks = await _once_cleared(chunks, self._cleared, call.limits.buffer)
             async for chunk in chunks:
                 if first:
                     first = False
-                    if self._cleared is not None:
-                        await self._cleared.wait()
                     if call.channel is not None:
                         call.channel.begin()
                 if watched:
@@ -233,3 +234,12 @@ class Round:
         if self.response is not None:
             return self.response.message
         return self._builder.message() if self._builder else AssistantMessage(())
+
+
+async def _once_cleared(stream: AsyncIterator[ChatChunk], cleared: trio.Event, room: int) -> Begun:
+    """Read on meanwhile, as the moderator may wait for the `Limiter` slot that the stream holds."""
+    chunks, held = aiter(stream), ChatChunk()
+    while room > 0 and not cleared.is_set() and (chunk := await anext(chunks, None)) is not None:
+        held, room = held + chunk, room - len(chunk.deltas)
+    await cleared.wait()
+    return Begun(held, chunks)
