@@ -11,7 +11,7 @@ from .._typing.conversion import MismatchError
 from .._vocabulary import errors
 from .._vocabulary.events import IntermediateResponse, RetrievedContents
 from .._vocabulary.messages import Message, SystemMessage, UserMessage
-from .._vocabulary.requests import ChatRequest, ChatResponse, ModelSettings
+from .._vocabulary.requests import NOT_FORCED, ChatRequest, ChatResponse, ModelSettings
 from .._vocabulary.results import Result
 from ..guardrails import GuardrailContext, Reprompt, Retry
 from .call import Call
@@ -105,7 +105,7 @@ async def _open(
 
 def _free_to_answer(plan: Plan, settings: ModelSettings) -> ModelSettings:
     """A model that had to call a tool in every round could never answer."""
-    forced = (plan.model.settings | settings).tool_choice not in (None, "auto", "none")
+    forced = (plan.model.settings | settings).tool_choice not in NOT_FORCED
     return evolve(settings, tool_choice="auto") if forced else settings
 
 

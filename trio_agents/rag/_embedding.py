@@ -1,13 +1,11 @@
 """What an embedder is, and what the models that do not chat share."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Sequence
 from operator import itemgetter
 from typing import Protocol
 
 from attrs import frozen
 
-from .._vocabulary.listening import notify
 from .._vocabulary.results import Content
 from ._fusion import scored
 
@@ -45,15 +43,3 @@ def best_scored(
     """The `top` passages by `scores`, each of which is a position and its score."""
     best = sorted(scores, key=itemgetter(1), reverse=True)[:top]
     return [scored(contents[position], score) for position, score in best]
-
-
-@contextmanager
-def observed(kind: str, name: str) -> Iterator[None]:
-    """Tell the call's listeners of a request."""
-    notify("on_service_start", kind, name)
-    try:
-        yield
-    except BaseException as error:
-        notify("on_service_end", kind, name, error)
-        raise
-    notify("on_service_end", kind, name, None)

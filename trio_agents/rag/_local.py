@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Literal, Self, TypeVar
 import trio
 
 from .._vocabulary.errors import DefinitionError
+from .._vocabulary.listening import observed
 from .._vocabulary.results import Content
 from ._concurrency import gather
-from ._embedding import TokenLimit, best_scored, observed, searchable_text
+from ._embedding import TokenLimit, best_scored, searchable_text
 from ._retrieval import require_positive
 from ._stages import shortened
 

@@ -11,11 +11,12 @@ import msgspec
 from .._http.keys import Vendor
 from .._http.service import HTTPService, ServiceOptions
 from .._vocabulary.json import dumps, loads
+from .._vocabulary.listening import observed
 from .._vocabulary.results import Content
 from ..providers._decoder import string
-from ..providers._openai_chat import OPENAI
+from ..providers._profiles import OPENAI
 from ._concurrency import gather
-from ._embedding import TokenLimit, best_scored, observed, searchable_text
+from ._embedding import TokenLimit, best_scored, searchable_text
 from ._injection import estimate_tokens
 from ._retrieval import require_positive
 from ._stages import shortened

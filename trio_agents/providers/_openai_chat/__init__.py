@@ -3,11 +3,9 @@
 from typing import Any
 
 from ..._vocabulary.requests import ChatRequest
-from .._profiles import OPENAI, ProfiledModel
+from .._profiles import ProfiledModel
 from .decoder import ChatDecoder
 from .encoder import encode
-
-__all__ = ["OPENAI", "OpenAIChat"]
 
 
 class OpenAIChat(ProfiledModel):
