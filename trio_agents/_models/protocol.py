@@ -1,6 +1,6 @@
 """The interface of a model, and what is filled in for one that has only `chat`."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from typing import Protocol, Self, cast
 
@@ -97,13 +97,18 @@ def full_model(model: Model) -> FullModel:
     return _Completed(model)
 
 
-async def ask(model: Model, request: ChatRequest) -> ChatResponse:
-    """`model.chat`, seen by the listeners of the current call and counted in its usage."""
+async def ask(
+    model: Model,
+    request: ChatRequest,
+    how: Callable[[ChatRequest], Awaitable[ChatResponse]] | None = None,
+) -> ChatResponse:
+    """`model.chat`, or `how`, seen by the current call's listeners and counted in its usage."""
+    how = how or model.chat
     if (observer := current_observer.get()) is None:
-        return await model.chat(request)
+        return await how(request)
     observer.requested(model, request)
     try:
-        response = await model.chat(request)
+        response = await how(request)
     except BaseException as error:
         observer.notify("on_request_failed", error)
         raise

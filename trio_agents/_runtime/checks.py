@@ -48,8 +48,8 @@ async def check_output(
         match await guardrail(text, context):
             case None:
                 pass
-            case Rewrite(text):
-                pass
+            case Rewrite(rewritten):
+                text = rewritten
             case Reject(reason):
                 raise OutputRejectedError(reason)
             case Retry() | Reprompt() as again:

@@ -64,18 +64,10 @@ class Round:
         """The response, with a distinct id on each tool call."""
         call = self._call
         await checkpoint_if_cancelled()
-        if call.channel is None and "on_chunk" not in call.observer.hooks:
-            response = await ask(self._plan.model, request)
-            if self._cleared is not None:
-                await self._cleared.wait()
-        else:
-            call.observer.requested(self._plan.model, request)
-            try:
-                response = await self._stream(request)
-            except BaseException as error:
-                call.observer.notify("on_request_failed", error)
-                raise
-            call.observer.answered(response)
+        streams = call.channel is not None or "on_chunk" in call.observer.hooks
+        response = await ask(self._plan.model, request, self._stream if streams else None)
+        if self._cleared is not None and not self._cleared.is_set():
+            await self._cleared.wait()
         if tool_calls := response.tool_calls:
             late = [self._admit(at, it) for at, it in enumerate(tool_calls) if at not in self.runs]
             for position, tool_call in enumerate(tool_calls):
