@@ -19,6 +19,7 @@ from trio_agents import (
     Deny,
     Edit,
     InputRejectedError,
+    Limits,
     Listener,
     ModelError,
     OutputRejectedError,
@@ -33,6 +34,7 @@ from trio_agents.providers import OpenAIChat
 from trio_agents.routing import Limiter
 from trio_agents.testing import (
     LoopStalledError,
+    Pause,
     ScriptedModel,
     cancellation_sweep,
     no_stalls,
@@ -305,3 +307,25 @@ async def test_a_moderator_may_ask_the_agents_own_limited_model(mode, autojump_c
     model = Limiter(ScriptedModel(["fi", "ne"], repeat=True), concurrency=1)
     with trio.fail_after(60):
         assert (await mode(Agent(model, moderation=Judge()), "go", [])).output == "fine"
+
+
+@pytest.mark.parametrize("buffer", [1, 100])
+async def test_held_text_is_read_at_the_verdict_and_before_the_models_error(buffer, autojump_clock):
+    class Slow:
+        async def moderate(self, message):
+            await trio.sleep(2)
+
+    async def read(*script):
+        agent = Agent(ScriptedModel(script), moderation=Slow(), limits=Limits(buffer=buffer))
+        async with agent.stream_text("go") as pieces:
+            async for piece in pieces:
+                seen.append((piece, trio.current_time()))
+
+    seen = []
+    await read("a", "b", Pause(9), "c")
+    assert [piece for piece, _ in seen] == ["a", "b", "c"]
+    assert seen[1][1] == 2
+    seen.clear()
+    with pytest.raises(ModelError, match="down"):
+        await read("a", ModelError("down"))
+    assert [piece for piece, _ in seen] == ["a"]

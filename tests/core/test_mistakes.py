@@ -1,10 +1,12 @@
 """What a newcomer gets wrong is named, with its cure."""
 
 import asyncio
+import enum
 
 import pytest
 
-from trio_agents import Agent, DefinitionError, Listener, UsageError
+from tests.support.trips import MODES
+from trio_agents import Agent, ChatChunk, DefinitionError, Listener, Usage, UsageError
 from trio_agents.testing import ScriptedModel
 
 
@@ -33,3 +35,11 @@ async def test_a_listeners_class_is_refused_unless_it_needs_no_instance():
         Agent(ScriptedModel(), listeners=[Listener])
     await Agent(ScriptedModel("Hello."), listeners=[Static]).run("go")
     assert len(started) == 1
+
+
+@pytest.mark.parametrize("mode", MODES[1:])
+@pytest.mark.parametrize("beside", ["", Usage(1, 1)])
+async def test_text_may_be_of_a_subclass_of_str(mode, beside):
+    label, received = enum.StrEnum("Label", ["spam"]).spam, []
+    result = await mode(Agent(ScriptedModel(ChatChunk([label, beside]))), "go", received)
+    assert "".join(received) == result.output == "spam"

@@ -29,7 +29,7 @@ _NOT_ON_TRIO = (
 )
 
 # Only a call that is "working" can be stopped. One that ends in either of the first two is undone.
-Phase = Literal["working", "deciding", "committed", "parked"]
+Phase = Literal["working", "deciding", "committed", "parked", "unknown"]
 
 
 class Call(Owner, Generic[T]):
@@ -71,6 +71,8 @@ class Call(Owner, Generic[T]):
         self.owner = owner if owner and owner.open and owner.call.token is self.token else None
         self.parent: Call[Any] | None = self.owner.call if self.owner else None
         self.depth: int = self.parent.depth + 1 if self.parent else 0
+        deepest = self.depth + limits.depth
+        self._deepest: int = min(deepest, self.parent._deepest) if self.parent else deepest
         outer = self.parent.observer if self.parent else None
         parent_id = outer.invocation.id if outer else None
         self.invocation = Invocation(
@@ -78,7 +80,8 @@ class Call(Owner, Generic[T]):
         )
         self.observer: Observer = Observer(self.invocation, hooks, outer)
 
-        # Where it is stored. A tree of calls has one journal, which the outermost keeps and ends.
+        # Where it is stored. A tree of calls has one journal, which the outermost call keeps and
+        # ends, even if it is on a plain store itself. `journal` is where its own tools go.
         adopter = self._adopter()
         self.journal: BaseJournal = adopter.call.journal if adopter else NO_JOURNAL
         self.kept_journal = NO_JOURNAL
@@ -132,7 +135,6 @@ class Call(Owner, Generic[T]):
             self.owner.running.add(self)
             if self.owner.stopped:
                 self.stop()
-        unknown = False
         try:
             await self._do_work()
             await self._decide()
@@ -140,9 +142,10 @@ class Call(Owner, Generic[T]):
             self._cancellation = cancellation
         except BaseException as error:
             self.errors.append(error)
-            unknown = isinstance(error, errors.CommitUnknownError)
+            if isinstance(error, errors.CommitUnknownError):
+                self.phase = "unknown"
         self.open = False
-        if self.phase in ("working", "deciding") and not unknown:
+        if self.phase in ("working", "deciding"):
             await self._roll_back()
         self._end()
 
@@ -152,9 +155,7 @@ class Call(Owner, Generic[T]):
                 if self.stopped:
                     return
                 await checkpoint_if_cancelled()
-                if self.depth and any(
-                    self.depth - call.depth > call.limits.depth for call in self.lineage()
-                ):
+                if self.depth > self._deepest:
                     raise errors.LimitError("calls are nested deeper than Limits.depth")
                 self.result = await self._work(self)
                 if self.channel is not None:
@@ -255,6 +256,7 @@ class Call(Owner, Generic[T]):
             self.errors.append(error)
 
     def _end(self) -> None:
+        """Give up its conversations, pass on what it could not undo, and tell who waits."""
         adopter = self._adopter()
         for seat in self._seats():
             if adopter is None:
@@ -314,7 +316,7 @@ class Call(Owner, Generic[T]):
             self.stop()
 
     def abort(self) -> None:
-        """Stop, and undo, unless it is too late for that."""
+        """Stop and undo, even if `stop_and_keep` came first or the call is about to park."""
         self._asked_to = "undo"
         self.stop()
 

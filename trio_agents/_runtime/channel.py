@@ -116,7 +116,7 @@ class EventChannel:
         self._put([item])
 
     def _account(self, item: object) -> None:
-        if type(item) is str:
+        if isinstance(item, str):
             self.text_sent += len(item)
         else:
             self._sizes.append(size := size_of(item))
@@ -140,7 +140,7 @@ class EventChannel:
 
     def take(self) -> Any:
         item = self.ready.popleft()
-        if type(item) is str:
+        if isinstance(item, str):
             self.text_received += len(item)
         else:
             self._other_bytes -= self._sizes.popleft()

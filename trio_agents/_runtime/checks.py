@@ -1,10 +1,13 @@
 """Applies guardrails and moderation. Anything but a known verdict fails the call."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Self
 
 import trio
 
 from .._offload import name_of
+from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import InputRejectedError, OutputRejectedError, UsageError
 from .._vocabulary.messages import UserMessage
 from ..guardrails import (
@@ -17,6 +20,9 @@ from ..guardrails import (
     Retry,
     Rewrite,
 )
+from .call import Call
+
+Take = Callable[[ChatChunk], Awaitable[None]]
 
 
 def _no_verdict(component: object, value: object) -> UsageError:
@@ -67,3 +73,39 @@ async def moderate(moderator: Moderator, message: UserMessage, cleared: trio.Eve
             raise InputRejectedError(reason)
         case other:
             raise _no_verdict(moderator, other)
+
+
+class HeldForModeration:
+    """Passes a stream's chunks, and then its end or its error, to `take` once `cleared` is set.
+
+    The stream is read on meanwhile, as the moderator may wait for the `Limiter` slot that it holds.
+    """
+
+    def __init__(self, call: Call[Any], cleared: trio.Event, take: Take) -> None:
+        self._cleared, self._take = cleared, take
+        self._held: deque[ChatChunk] = deque()
+        self._room = call.limits.buffer
+        self._released = trio.Event()
+        call.spawn(self._release, "held for moderation")
+
+    async def _release(self) -> None:
+        await self._cleared.wait()
+        while self._held:
+            await self._take(self._held.popleft())
+            await trio.lowlevel.checkpoint()
+        self._released.set()
+
+    async def take(self, chunk: ChatChunk) -> None:
+        if self._released.is_set():
+            return await self._take(chunk)
+        self._held.append(chunk)
+        self._room -= len(chunk.deltas)
+        if self._room <= 0:
+            await self._released.wait()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, Exception):
+            await self._released.wait()

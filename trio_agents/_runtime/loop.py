@@ -51,7 +51,7 @@ async def converse(plan: Plan, question: Question, call: Call[Any]) -> Result[An
 
         if (round.runs or response.finish_reason == "paused") and not cut_off:
             if not round.may_run_tools:
-                break
+                break  # It was the last round.
             if plan.output_guardrails:
                 response = round.replace_text("")  # Only an answer is judged, so only it is kept.
             if call.wants_events:

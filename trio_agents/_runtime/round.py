@@ -1,7 +1,7 @@
 """One request to the model, and the tools that it asks for."""
 
 import os
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,7 +10,7 @@ import trio
 from attrs import evolve
 from trio.lowlevel import checkpoint_if_cancelled
 
-from .._models.protocol import Begun, ask
+from .._models.protocol import ask
 from .._tools.toolbox import Toolbox
 from .._vocabulary.assembly import ResponseBuilder
 from .._vocabulary.chunks import ChatChunk
@@ -20,6 +20,7 @@ from .._vocabulary.events import CompleteToolCall, PartialThinking, PartialToolC
 from .._vocabulary.messages import AssistantMessage, Text, ToolCall
 from .._vocabulary.requests import ChatRequest, ChatResponse
 from .call import Call
+from .checks import HeldForModeration, Take
 from .plan import Plan
 from .tool_run import ToolRun
 
@@ -80,33 +81,38 @@ class Round:
         return response
 
     async def _stream(self, request: ChatRequest) -> ChatResponse:
-        call = self._call
         self._builder = builder = ResponseBuilder()
-        channel = None if self.holds_text else call.channel
-        watched, first = "on_chunk" in call.observer.hooks, True
-        async with self._plan.model.stream(request) as chunks:
-            if self._cleared is not None and not self._cleared.is_set():
-                chunks = await _once_cleared(chunks, self._cleared, call.limits.buffer)
-            async for chunk in chunks:
-                if first:
-                    first = False
-                    if call.channel is not None:
-                        call.channel.begin()
-                if watched:
-                    call.observer.notify("on_chunk", chunk)
-                deltas: Sequence[Any] = chunk.deltas
-                try:
-                    text = "".join(deltas)
-                except TypeError:
-                    await self._take_mixed(builder, deltas)
-                else:
-                    builder.add(text)
-                    if channel is not None and not channel.offer_text(deltas, len(text)):
-                        await channel.send(deltas)
-                await checkpoint_if_cancelled()
+        if self._cleared is None or self._cleared.is_set():
+            await self._read(request, self._take)
+        else:
+            async with HeldForModeration(self._call, self._cleared, self._take) as held:
+                await self._read(request, held.take)
         if builder.finish is None:
             raise IncompleteResponseError("the model's stream ended with no Finish")
         return builder.response()
+
+    async def _read(self, request: ChatRequest, take: Take) -> None:
+        async with self._plan.model.stream(request) as chunks:
+            async for chunk in chunks:
+                await take(chunk)
+                await checkpoint_if_cancelled()
+
+    async def _take(self, chunk: ChatChunk) -> None:
+        call, channel, builder = self._call, self._call.channel, self._builder
+        assert builder is not None
+        if channel is not None and not channel.began:
+            channel.begin()
+        if call.observer.hooks:
+            call.observer.notify("on_chunk", chunk)
+        deltas: Sequence[Any] = chunk.deltas
+        try:
+            text = "".join(deltas)
+        except TypeError:
+            await self._take_mixed(builder, deltas)
+        else:
+            builder.add(text)
+            if channel and not self.holds_text and not channel.offer_text(deltas, len(text)):
+                await channel.send(deltas)
 
     async def _take_mixed(self, builder: ResponseBuilder, deltas: Sequence[Any]) -> None:
         call = self._call
@@ -123,7 +129,7 @@ class Round:
             same = list(alike)
             builder.extend(["".join(same)] if kind is str else same)
             # Thinking and raw events too can quote what an output guardrail would refuse.
-            if not self.holds_text and kind in shown:
+            if not self.holds_text and issubclass(kind, shown):
                 events += same
         if events and call.channel is not None:
             await call.channel.send(events)
@@ -226,12 +232,3 @@ class Round:
         if self.response is not None:
             return self.response.message
         return self._builder.message() if self._builder else AssistantMessage(())
-
-
-async def _once_cleared(stream: AsyncIterator[ChatChunk], cleared: trio.Event, room: int) -> Begun:
-    """Read on meanwhile, as the moderator may wait for the `Limiter` slot that the stream holds."""
-    chunks, held = aiter(stream), ChatChunk()
-    while room > 0 and not cleared.is_set() and (chunk := await anext(chunks, None)) is not None:
-        held, room = held + chunk, room - len(chunk.deltas)
-    await cleared.wait()
-    return Begun(held, chunks)
