@@ -99,6 +99,9 @@ def growth(url, store, name, size, job, times):
 
 @cache
 def temporal_server():
+    from temporalio.runtime import Runtime, TelemetryConfig
+
+    Runtime.set_default(Runtime(telemetry=TelemetryConfig(logging=None)))  # It logs to stdout.
     address = f"127.0.0.1:{(port := free_port())}"
     command = f"temporal server start-dev --ip 127.0.0.1 --port {port} --headless --log-level never"
     server = cleanup.enter_context(subprocess.Popen(command.split(), stdout=subprocess.DEVNULL))

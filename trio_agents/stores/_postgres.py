@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
+from functools import cache
 from itertools import takewhile
 from typing import Any, TypeVar, Unpack
 
@@ -99,7 +100,7 @@ class _Session:
         """For one round trip. A refusal fails it, unless it is of a script with a `proof`."""
         statements: list[Statement] = []
         for first, guards, then, query, proof in scripts:
-            guards = guards if proof else [(_OR_FAIL.format(it), values) for it, values in guards]
+            guards = guards if proof else [(_or_fail(it), values) for it, values in guards]
             statements += [*first, *guards, *then, *([query] if query else [])]
         return Exchange(self.connection, [*statements, *last])
 
@@ -130,6 +131,11 @@ class _Session:
             " AND id NOT IN (SELECT classid::bigint << 32 | objid::bigint FROM pg_locks"
             " WHERE locktype = 'advisory')"
         )
+
+
+@cache
+def _or_fail(guard: str) -> str:
+    return _OR_FAIL.format(guard)
 
 
 def _leading_scripts(works: Sequence[Work]) -> list[Any]:

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, cast
 
-import trio
-from attrs import astuple, define, field
-from trio.lowlevel import cancel_shielded_checkpoint, checkpoint_if_cancelled
+from attrs import astuple
+from trio.lowlevel import checkpoint_if_cancelled
 
 from ..._tools.approval import Decision, Park
 from ..._tools.context import NoDependenciesError
@@ -33,17 +32,12 @@ from .entries import (
     result_to_json,
 )
 from .files import Files
+from .flushes import Flushes
 from .responses import Responses
 from .typed import qualified_name
 
 # Once the store has failed a call, the call's way out does not wait the whole timeout again.
 _SECONDS_AFTER_FAILURE = 1.0
-
-
-@define(eq=False)
-class _Flush:
-    done: trio.Event = field(factory=trio.Event)
-    error: Exception | None = None
 
 
 class Journal(BaseJournal):
@@ -70,8 +64,7 @@ class Journal(BaseJournal):
         self._responses, self._files = Responses(), Files()
         self._parked: list[ToolRun] = []
         self._doubts: dict[ToolRun, Effect] = {}
-        self._next: _Flush | None = None
-        self._current: _Flush | None = None
+        self._flushes = Flushes()
         self._tried = self._failed = self._refused = self._undoing = self._ended = False
 
     def note(self, key: str, /, **fields: Any) -> None:
@@ -261,25 +254,7 @@ class Journal(BaseJournal):
 
     async def _flush(self) -> None:
         """Write what has been noted, shielded. Tools that come together share one write."""
-        with trio.CancelScope(shield=True):
-            flush = self._next or _Flush()
-            if self._next is None:
-                self._next = flush
-                await cancel_shielded_checkpoint()
-                if self._current is not None:
-                    await self._current.done.wait()
-                self._next, self._current = None, flush
-                try:
-                    await self._write_step()
-                except Exception as error:
-                    flush.error = error
-                finally:
-                    self._current = None
-                    flush.done.set()
-            else:
-                await flush.done.wait()
-        if flush.error is not None:
-            raise flush.error
+        await self._flushes.share(self._write_step)
 
     async def _write_step(self) -> None:
         if self._ended:
