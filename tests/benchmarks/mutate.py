@@ -37,7 +37,8 @@ TURNED = {
     ast.Or: ast.And,
 }
 PYTEST = ["-q", "-x", "--tb=no", "--assert=plain", "-p", "no:cacheprovider"]
-TESTS = ["tests/core", "tests/pipeline", "tests/durable", "-k", "not postgres and not temporal"]
+TESTS = ["tests/core", "tests/pipeline", "tests/durable", "tests/providers/test_large_files.py"]
+TESTS += ["-k", "not (postgres or temporal or crash_sweep or soak)"]
 PRELOADED = [
     "trio.testing",
     "httpx",

@@ -181,7 +181,6 @@ class EventChannel:
 
     def dismiss_reader(self) -> None:
         """It gets nothing more but news of undoing, so history need not wait for it."""
-        self.seal()
         self._dismissed = True
         self.reader_done.set()
         waiting = list(self.ready)
