@@ -11,6 +11,8 @@ from trio_agents import Calls, FormatError
 DAMAGE = {
     '"history":': '"_":',
     '"parent_id":': '"_":',
+    '"effect":"standing"': '"effect":{}',
+    '"conversation":null': '"conversation":{}',
     '"name":"book"': '"name":0.5',
     '"call":': '"_":',
     '"call":{': '"call":"a","_":{',

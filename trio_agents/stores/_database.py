@@ -25,6 +25,8 @@ MAX_ID_BYTES = 1024
 _DECODED_ON_THE_LOOP = 65_536  # Characters, which take less than a millisecond.
 _PRUNE_SECONDS = 60.0
 _PRUNE_ROWS = 100_000
+# These are used long after a journal is read, where damage would fail every recovery.
+_TEXT_FIELDS = ("conversation", "effect")
 _OPEN = "state IN ('running', 'parked', 'undoing', 'unsettled')"
 
 _readers = trio.lowlevel.RunVar[trio.CapacityLimiter]("trio_agents.readers")
@@ -59,6 +61,8 @@ def _entries(call: str, session: Session) -> Entries:
         try:
             for key, fields in loads(step).items():
                 entries.setdefault(key, {}).update(fields)
+                if not all(isinstance(fields.get(name), str | None) for name in _TEXT_FIELDS):
+                    raise TypeError(f"one of {_TEXT_FIELDS} is not text")
         except (AttributeError, TypeError, ValueError) as error:
             raise FormatError(f"the journal of call {call!r} is damaged: {error}") from None
     return entries
