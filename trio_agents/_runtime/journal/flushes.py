@@ -10,14 +10,14 @@ class _Flush:
 
     def __init__(self) -> None:
         self.error: Exception | None = None
-        self._waiting: list[lowlevel.Task] = []
+        self.waiting: list[lowlevel.Task] = []
 
     async def wait(self) -> None:
-        self._waiting.append(lowlevel.current_task())
+        self.waiting.append(lowlevel.current_task())
         await lowlevel.wait_task_rescheduled(lambda _: lowlevel.Abort.FAILED)
 
     def end(self) -> None:
-        for task in self._waiting:
+        for task in self.waiting:
             lowlevel.reschedule(task)
 
 
@@ -45,5 +45,7 @@ class Flushes:
             finally:
                 self._current = None
                 flush.end()
+            if flush.waiting:  # Go on in step with them, so as to share the next write too.
+                await lowlevel.cancel_shielded_checkpoint()
         if flush.error is not None:
             raise flush.error
