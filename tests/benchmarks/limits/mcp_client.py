@@ -37,6 +37,9 @@ async def _():
         airline.names.append("more")
         with raises(MCPServerError, match="1000 pages"):
             await tools.list_tools()
+        airline.names = ["a" * MIB] * 1000
+        with raises(MCPServerError, match="larger than"):
+            await tools.list_tools()
 
 
 @row("An MCP tool's name, with its prefix")
