@@ -3,7 +3,6 @@
 import asyncio
 import shutil
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -24,9 +23,10 @@ from temporalio.exceptions import CancelledError
 from trio_agents.temporal import AgentTask, AgentWorkflow, serve
 
 
-def listens(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def serves(address):
+    """The server listens a little before it answers."""
+    command = f"temporal operator namespace describe -n default --address {address}"
+    return not subprocess.run(command.split(), capture_output=True).returncode
 
 
 def wait_until(condition):
@@ -77,7 +77,7 @@ def fleet(tmp_path_factory):
     server = subprocess.Popen(command.split(), stdout=subprocess.DEVNULL)
     fleet = Fleet(f"127.0.0.1:{port}", place)
     try:
-        wait_until(lambda: listens(port))
+        wait_until(lambda: serves(fleet.address))
         fleet.add_worker()
         yield fleet
     finally:
