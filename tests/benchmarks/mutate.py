@@ -36,7 +36,7 @@ TURNED = {
     ast.And: ast.Or,
     ast.Or: ast.And,
 }
-PYTEST = ["-q", "-x", "--tb=no", "--assert=plain", "-p", "no:cacheprovider"]
+PYTEST = ["-q", "-x", "--tb=line", "--assert=plain", "-p", "no:cacheprovider"]
 TESTS = ["tests/core", "tests/pipeline", "tests/durable", "tests/providers/test_large_files.py"]
 TESTS += ["-k", "not (postgres or temporal or crash_sweep or soak)"]
 PRELOADED = [
@@ -107,8 +107,9 @@ def passes(tests, seconds):
     """In a fork, which has the dependencies loaded but not the package."""
     if not (child := os.fork()):
         os.setpgid(0, 0)
+        output = os.open("output", os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
         for stream in (1, 2):
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+            os.dup2(output, stream)
         files = dict.fromkeys(test.partition("::")[0] for test in tests)
         os._exit(
             pytest.main([*PYTEST, "-p", "pytest_trio.plugin", *files], [Chosen(tests, seconds)])
@@ -117,6 +118,10 @@ def passes(tests, seconds):
     subprocess.run(["pkill", "-KILL", "-g", str(child)])
     assert os.waitstatus_to_exitcode(status) not in (3, 5), "pytest did not find the tests"
     return status == 0
+
+
+def check_with_no_mutant(seconds):
+    assert passes(sorted(seconds, key=seconds.get), seconds), Path("output").read_text()
 
 
 def survives(job):
@@ -179,7 +184,7 @@ def main(args, folder):
         multiprocessing.get_context("fork").Pool(args.jobs, start_worker, (copy, folder)) as pool,
         args.log.open("a", buffering=1) as log,
     ):
-        assert pool.apply(passes, (list(seconds), seconds)), "the tests fail with no mutant"
+        pool.apply(check_with_no_mutant, [seconds])
         for mutant, survived in pool.imap_unordered(survives, jobs):
             survivors += survived
             print(f"{mutant.line}: " * survived + mutant.name, file=sys.stdout if survived else log)
