@@ -331,3 +331,20 @@ async def test_a_commit_with_no_reply_is_read_back(postgres, world, landed, come
         stands = landed or comes_back
         assert statuses(await store.read("c")) == ["ok" if stands else "undone"]
         assert world.standing == ["a"] * stands
+
+
+async def test_an_error_at_the_commit_itself_is_named_and_not_taken_for_an_outage(postgres):
+    async with postgres.store(timeout=5) as store:
+        postgres.sql(
+            "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS"
+            " $$BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END$$;"
+            " CREATE CONSTRAINT TRIGGER t AFTER INSERT ON trio_agents_turns INITIALLY DEFERRED"
+            " FOR EACH ROW EXECUTE FUNCTION fail()"
+        )
+        owners = postgres.live_owners()
+        with pytest.raises(StoreError, match=r"^PostgreSQL: No space left"):
+            await store.add("c", KEPT)
+        assert postgres.live_owners() == owners
+        postgres.sql("DROP TRIGGER t ON trio_agents_turns")
+        await store.add("c", KEPT)
+        assert await store.read("c") == KEPT

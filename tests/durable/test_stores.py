@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from contextlib import closing
+from enum import Enum
 
 import pytest
 import trio
@@ -150,3 +151,10 @@ def test_importing_the_package_loads_no_database():
         "print([name for name in sys.modules if any(word in name for word in words)])"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+async def test_an_id_that_is_a_member_of_a_text_enum_counts_as_its_value(place):
+    desk = Enum("Desk", {"SALES": "sales"}, type=str)
+    async with place.store() as store:
+        await store.add(desk.SALES, [UserMessage("hi")])
+        assert await store.read("sales") == [UserMessage("hi")]

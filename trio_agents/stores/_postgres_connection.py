@@ -23,6 +23,12 @@ def _numbered(statement: str) -> bytes:
     return "".join([first, *(f"${at}{text}" for at, text in enumerate(rest, 1))]).encode()
 
 
+def _encoded(value: object) -> bytes | None:
+    if value is None or isinstance(value, bytes):
+        return value
+    return (value if isinstance(value, str) else str(value)).encode()  # An enum's `str` is a name.
+
+
 class Exchange:
     """Statements on their way. One thread may start it, and another finish it.
 
@@ -79,10 +85,7 @@ class Connection(psycopg.Connection[Any]):
         calls = [
             (
                 names[statement],
-                [
-                    value if value is None or type(value) is bytes else str(value).encode()
-                    for value in values
-                ],
+                [_encoded(value) for value in values],
                 # In the text format a NUL would end a string, rather than be refused.
                 [
                     Format.BINARY if isinstance(value, str | bytes) else Format.TEXT
@@ -123,21 +126,22 @@ class Connection(psycopg.Connection[Any]):
             raise
         for result in results:
             if result.status == ExecStatus.FATAL_ERROR:
-                if self.closed:
-                    raise psycopg.OperationalError(result.error_message.decode(errors="replace"))
                 raise psycopg.errors.error_from_result(result)
-        return results[:-1]
+        return results
 
     def _results(self, count: int) -> _Steps:
-        pgconn, results = self.pgconn, []
+        pgconn = self.pgconn
+        results: list[PGresult] = []
         while pgconn.flush():
             yield Wait.RW
             pgconn.consume_input()
-        # Each statement's result is followed by `None`, and the last result is the sync's.
-        for _ in range(2 * count + 1):
+        # `None` follows each statement's result, and the error of a commit that fails.
+        for _ in range(2 * (count + 1) + 1):
             while pgconn.is_busy():
                 yield Wait.R
                 pgconn.consume_input()
             if (result := pgconn.get_result()) is not None:
+                if result.status == ExecStatus.PIPELINE_SYNC:
+                    return results
                 results.append(result)
-        return results
+        raise psycopg.OperationalError(pgconn.error_message.decode(errors="replace"))
