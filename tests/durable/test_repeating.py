@@ -1,5 +1,7 @@
 """Deciding twice, deleting a conversation under its calls, and a `call_id` inside a call."""
 
+from contextlib import suppress
+
 import pytest
 import trio
 
@@ -19,7 +21,7 @@ from trio_agents import (
     VisibleToolError,
     tool,
 )
-from trio_agents.testing import Pause, tool_call
+from trio_agents.testing import Pause, cancellation_sweep, tool_call
 
 DECISIONS = [Allow(), Deny("No."), Edit({"amount": 7})]
 
@@ -134,7 +136,7 @@ async def test_an_inner_call_that_was_undone_leaves_no_result_and_gets_new_keys(
             await desk(store, world, ModelError("down"))[1].run("go", call_id="outer")
         _, outer = desk(store, world, tool_call("order"), "Done.", refuses=True)
         await outer.run("go", call_id="outer")
-        assert await Calls(store).get("order") is None
+        assert (await Calls(store).get("order")).state == "undone"
     assert [key for _, key in world.lines("book")] == [f"order:{n}:1.0" for n in (1, 2, 3)]
 
 
@@ -177,3 +179,88 @@ async def test_a_call_that_parks_with_no_id_of_its_own_still_belongs_to_its_prom
             await shop.agent.run("stop", call_id=caught.value.call_id)
         with pytest.raises(CallParkedError):
             await shop.agent.run("go", call_id=caught.value.call_id)
+
+
+async def test_an_inner_call_never_has_the_keys_of_one_that_was_undone(place, world):
+    async with place.store() as store:
+        inner, outer = desk(store, world, tool_call("order"), ModelError("down"), refuses=True)
+        for call_id in (None, None, "outer", "outer"):
+            with pytest.raises(ModelError):
+                await outer.run("go", call_id=call_id)
+        await inner.run("go", call_id="order")
+    assert [key for _, key in world.lines("book")] == [f"order:{n}:1.0" for n in range(1, 10)]
+    assert world.standing == ["a"]
+
+
+@pytest.mark.parametrize("commits", [True, False])
+async def test_an_inner_call_holds_its_id_until_the_outer_call_ends(place, world, commits):
+    class Held:
+        async def shape(self, messages, invocation):
+            if len(messages) > 1:
+                ordered.set()
+                await go_on.wait()
+            return messages
+
+    async def hold():
+        with suppress(ModelError):
+            await Agent(outer.model, tools=tools, store=ours, window=Held()).run("go")
+
+    async def order() -> str:
+        return (await inner.run("go", call_id="order")).output
+
+    ordered, go_on, tools = trio.Event(), trio.Event(), [order]
+    async with place.store() as ours, place.store() as theirs, trio.open_nursery() as nursery:
+        inner, outer = desk(ours, world, "Done." if commits else ModelError("down"))
+        nursery.start_soon(hold)
+        await ordered.wait()
+        for store in (ours, theirs):
+            with pytest.raises(UsageError, match="'order' is running"):
+                await desk(store, world, "Done.")[1].run("go")
+        with trio.move_on_after(0.05) as waiting:
+            await desk(theirs, world)[0].run("go", call_id="order")
+        assert waiting.cancelled_caught
+        go_on.set()
+        assert (await desk(theirs, world)[0].run("go", call_id="order")).output == "Booked."
+    assert (world.standing, len(world.lines("book"))) == (["a"], 2 - commits)
+
+
+async def test_two_tools_of_a_round_cannot_both_run_one_id(file, world):
+    async def order() -> str:
+        return (await inner.run("go", call_id="order")).output
+
+    async with file.store() as store:
+        inner = Agent(by_round(booking("a"), Pause(1000)), tools=[world.book], store=store)
+        outer = Agent(by_round([tool_call("order")] * 2), tools=[order], store=store)
+        with trio.fail_after(30), pytest.raises(UsageError, match="'order' is running"):
+            await outer.run("go")
+        assert (await Calls(store).get("order")).state == "undone"
+    assert world.standing == []
+
+
+async def test_an_inner_id_is_not_run_again_while_its_outer_call_waits(place, world):
+    async with die_during(desk(place.store(), world, Pause(1000))[1], call_id="outer"):
+        pass
+    async with place.store() as store:
+        inner, outer = desk(store, world, "Done.")
+        for agent, call_id in [(inner, "order"), (outer, None)]:
+            with pytest.raises(UsageError, match="inside call 'outer', which is resumable"):
+                await agent.run("go", call_id=call_id)
+        await outer.abandon("outer")
+        await inner.run("go", call_id="order")
+    assert (world.standing, world.lines("unbook")) == (["a"], [("a", "order:1:1.0")])
+
+
+async def test_an_inner_call_that_is_cancelled_at_any_point_frees_its_id(file, world):
+    async def scenario(point):
+        async def order() -> str:
+            return (await inner.run("go", call_id=id)).output
+
+        id = str(point.step)
+        with point:
+            await Agent(by_round(tool_call("order"), "Done."), tools=[order], store=store).run("go")
+        with trio.fail_after(30):
+            await inner.run("go", call_id=id)
+
+    async with file.store() as store:
+        inner = Agent(by_round("Booked."), store=store)
+        assert await cancellation_sweep(scenario) > 1

@@ -11,11 +11,11 @@ from .._runtime.journal.entries import (
     awaits_approval,
     decision_to_data,
     last_decisions,
+    reading,
     state_of,
     tool_entries,
 )
 from .._runtime.journal.recovery import read_record, read_records
-from .._runtime.journal.restoring import reading
 from .._tools.approval import Decisions
 from .._vocabulary.errors import ClaimLostError, UsageError
 from .._vocabulary.json import dumps, loads

@@ -87,6 +87,7 @@ class Change(NamedTuple):
         seats: A conversation to let go of, and the claim by which it is held.
         needs_seats: Whether to refuse the change if one of those was lost.
         results: The records of inner calls that commit with it.
+        inner_ids: An inner call's record to let go of in any case, and its claim.
     """
 
     row: CallRow | None = None
@@ -96,6 +97,7 @@ class Change(NamedTuple):
     seats: Sequence[tuple[str, int]] = ()
     needs_seats: bool = False
     results: Sequence[CallRow] = ()
+    inner_ids: Sequence[tuple[str, int]] = ()
 
 
 Write: TypeAlias = Sit | Change | Work
@@ -104,6 +106,7 @@ _SIT = "INSERT INTO trio_agents_seats VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
 _HAS_SEAT = "SELECT 1 FROM trio_agents_seats WHERE conversation = ? AND claim = ?"
 _HAS_CALL = "SELECT 1 FROM trio_agents_calls WHERE id = ? AND claim = ?"
 _LEAVE = "DELETE FROM trio_agents_seats WHERE conversation = ? AND claim = ?"
+_LET_GO = "UPDATE trio_agents_calls SET owner = NULL WHERE id = ? AND claim = ?"
 UPDATE_CALL = (
     "UPDATE trio_agents_calls"
     " SET fingerprint = ?, attempt = ?, state = ?, owner = ?, claim = ?, updated = ?,"
@@ -149,6 +152,7 @@ def _parameters(action: str, row: CallRow) -> Sequence[object]:
 def script_of(change: Change) -> Script:
     leave: list[Statement] = [(_LEAVE, seat) for seat in change.seats]
     first, guards = ([], leave) if change.needs_seats else (leave, [])
+    first = [*first, *[(_LET_GO, held) for held in change.inner_ids]]
     then: list[Statement] = [(ADD_TURN, turn) for turn in change.turns]
     then += [(_KEEP_RESULT, result) for result in change.results]
     if (row := change.row) is not None:
@@ -157,7 +161,7 @@ def script_of(change: Change) -> Script:
             then.insert(0, (_DROP_STEPS, [row.id]))  # First, so that the turn reuses their pages.
         elif change.steps:
             then.append((_ADD_STEP, (row.id, change.steps)))
-        elif change.action == "create" and not (leave or then):
+        elif change.action == "create" and not (first or leave or then):
             return Script(guards=guards, proof=(_HAS_CALL, (row.id, row.claim)))
     return Script(first, guards, then)
 

@@ -9,12 +9,13 @@ The journal maps keys to fields, and each step adds or replaces some fields:
 
 import hashlib
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Literal
 
 from attrs import astuple, frozen
 
 from ..._tools.approval import Allow, Decision, Deny, Edit
-from ..._vocabulary.errors import UsageError
+from ..._vocabulary.errors import FormatError, UsageError
 from ..._vocabulary.json import dumps, loads
 from ..._vocabulary.messages import AssistantMessage, AssistantPart, ToolCall, UserMessage
 from ..._vocabulary.results import Result
@@ -23,6 +24,14 @@ from ...stores._database import Entries
 from ...stores._tables import CallRow
 
 _EMPTY = message_to_data(AssistantMessage(()))
+
+
+@contextmanager
+def reading(call_id: str) -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"the journal of call {call_id!r} is damaged: {error!r}") from error
 
 
 def part_to_data(part: AssistantPart) -> Any:

@@ -25,8 +25,8 @@ from ..outcome import leaves, one_error
 from ..owners import current_owner
 from ..plan import Plan, Question
 from ..turn import Turn
-from .entries import CallRecord, call_record, state_of, tool_entries
-from .restoring import Kit, Restoration, invocation_of, reading
+from .entries import CallRecord, call_record, reading, state_of, tool_entries
+from .restoring import Kit, Restoration, invocation_of
 from .typed import qualified_name, result_reader, tools_within
 from .writing import Journal
 

@@ -3,8 +3,7 @@
 import math
 import sys
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from operator import index
 from typing import Any, NamedTuple, cast
 
@@ -44,14 +43,6 @@ class Kit(NamedTuple):
             if tool.name == name and is_compensated_by(tool, recorded):
                 return tool
         return f"the recovering agent has no tool {name} with the compensator {recorded}"
-
-
-@contextmanager
-def reading(call_id: str) -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise FormatError(f"the journal of call {call_id!r} is damaged: {error!r}") from error
 
 
 def invocation_of(page: Entry, dependencies: Any) -> Invocation:
@@ -204,7 +195,7 @@ class Restoration:
             turn.kept = kept and "turn" in entry
             turn.finished = [message_from_data(message) for message in entry.get("turn", ())]
         if kept and "record" in entry:
-            self._journal.inner_results.append((None, CallRow(*entry["record"])))
+            self._journal.inner_ids.results.append((None, CallRow(*entry["record"])))
         if entry["stores_turn"]:
             self._journal.restored_turns.append((entry["conversation"], turn))
 

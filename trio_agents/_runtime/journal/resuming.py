@@ -17,9 +17,10 @@ from ..call import Call
 from ..plan import Question
 from ..recording import NO_JOURNAL
 from ..turn import Turn
-from .entries import CallRecord, fingerprint, part_from_data, state_of
+from .entries import CallRecord, fingerprint, part_from_data, reading, state_of
+from .inner_ids import held_inside, is_in_use
 from .recovery import Recoverer, read_record
-from .restoring import Restoration, reading
+from .restoring import Restoration
 from .typed import typed_if_possible
 from .writing import Journal
 
@@ -54,7 +55,9 @@ async def begin(agent: Recoverer, call: Call[Any], question: Question) -> Result
         return await _begin_inside(agent, call, question, row)
     waits = pauses()
     while True:
-        if not question.resumes and await _create(database, call, row):
+        first = row._replace(**_running(database))
+        if not question.resumes and await _create(database, call, first):
+            _adopt(database, call, first)
             return None
         found = await database.call(row.id)
         if found is not None:
@@ -78,31 +81,45 @@ def _check_same(agent: Recoverer, question: Question, row: CallRow, stored: Call
 async def _begin_inside(
     agent: Recoverer, call: Call[Any], question: Question, row: CallRow
 ) -> Result[Any] | None:
-    """An inner call's `call_id` gets its record when the outermost call commits."""
     database, journal = agent.store.database, cast(Journal, call.journal)
-    ended = [(it, False) for it in journal.kept_results() if it.id == row.id]
-    # Keys that were undone are not used again, in this attempt of the outermost call or the next.
-    failed = [it for inner, it in journal.inner_ids.items() if inner.over and it.id == row.id]
-    call.attempt = journal.root.attempt + len(failed)
-    if found := ended[0] if ended else await database.call(row.id):
-        stored = found[0]
-        _check_same(agent, question, row, stored)
-        if stored.state == "committed":
-            return await _stored_result(agent, call, question, stored)
-        if stored.state != "undone":
-            state = state_of(*found, time.time())
-            raise errors.UsageError(
-                f"call {row.id!r} is {state}, and cannot be resumed inside another call"
-            )
-        call.attempt += stored.attempt
-    if journal.database is database:
-        journal.inner_ids[call] = row._replace(attempt=call.attempt, state="committed", owner=None)
-    return None
+    ids = journal.inner_ids
+    while True:
+        found = await database.call(row.id)
+        found = next(((it, False) for it in ids.kept_results() if it.id == row.id), found)
+        if found is not None:
+            stored, live = found
+            _check_same(agent, question, row, stored)
+            if stored.state == "committed":
+                return await _stored_result(agent, call, question, stored)
+            state = state_of(stored, live and not ids.has_ended(stored), time.time())
+            if state == "undone" and await is_in_use(database, stored, unless_by=journal.row.id):
+                state = "running"
+            if state != "undone":
+                raise errors.UsageError(
+                    f"call {row.id!r} is {state}, and cannot be resumed inside another call"
+                )
+        if journal.database is not database:  # No record here could commit with that journal.
+            call.attempt = journal.root.attempt + (found[0].attempt if found else 0)
+            return None
+        fields = held_inside(journal.row.id, database.keep_results_for)
+        if found is not None:
+            held = await _next_attempt(database, found[0], **fields)
+        else:
+            held = await _create(database, call, row._replace(**fields))
+        if held is not None:
+            ids.hold(call, held)
+            call.attempt = held.attempt
+            return None
 
 
-async def _create(database: Database, call: Call[Any], row: CallRow) -> bool:
+def _running(database: Database) -> dict[str, Any]:
+    """The fields of a record with which an attempt begins."""
     now = time.time()
-    row = row._replace(updated=now, expires=now + database.resumable_for)
+    expires = now + database.resumable_for
+    return {"state": "running", "updated": now, "expires": expires, "result": None}
+
+
+async def _create(database: Database, call: Call[Any], row: CallRow) -> CallRow | None:
     try:
         # No tool starts before a later write, which flushes this one too.
         seconds = call.limits.store_timeout
@@ -110,9 +127,12 @@ async def _create(database: Database, call: Call[Any], row: CallRow) -> bool:
     except errors.CommitUnknownError as error:
         database.writer.owe(Change(row, "delete"))
         raise errors.StoreError(str(error)) from None
-    if created:
-        _adopt(database, call, row)
-    return bool(created)
+    return row if created else None
+
+
+async def _next_attempt(database: Database, undone: CallRow, **fields: Any) -> CallRow | None:
+    claimed = await database.claim(undone, attempt=undone.attempt + 1, **fields)
+    return None if claimed is None else claimed[0]
 
 
 def _adopt(database: Database, call: Call[Any], row: CallRow) -> None:
@@ -133,13 +153,12 @@ async def _go_on(agent: Recoverer, call: Call[Any], question: Question, row: Cal
     if state == "unsettled":
         raise still_unsettled(await read_record(database, row, False))
     if state == "undone":
+        if await is_in_use(database, row):
+            return False
         if question.resumes:
             raise errors.CallStoppedError(f"call {row.id!r} expired or failed, and was undone")
-        now = time.time()
-        again = {"attempt": row.attempt + 1, "state": "running", "updated": now}
-        claimed = await database.claim(row, **again, expires=now + database.resumable_for)
-        if claimed is not None:
-            _adopt(database, call, claimed[0])
+        if claimed := await _next_attempt(database, row, **_running(database)):
+            _adopt(database, call, claimed)
         return claimed is not None
     await _check_resumable(database, question, row)
     if (taken := await agent.take_over(call, row, row.state)) is not None:

@@ -18,7 +18,7 @@ from ..._vocabulary.results import Result
 from ...stores._database import Database, Entries
 from ...stores._tables import CallRow, CallState, Change
 from ..call import Call
-from ..conversations import PendingTurn, Seat
+from ..conversations import Seat
 from ..recording import NO_JOURNAL, BaseJournal
 from ..tool_run import ToolRun
 from ..turn import Turn
@@ -33,6 +33,7 @@ from .entries import (
 )
 from .files import Files
 from .flushes import Flushes
+from .inner_ids import InnerIds
 from .responses import Responses
 from .typed import qualified_name
 
@@ -44,8 +45,7 @@ class Journal(BaseJournal):
     """`row` is the record as it was last written, and `exists` once the database has it.
 
     `prompt` is set where the record has no fingerprint yet. `restored_turns` has those of an
-    earlier life of the call, with their conversations. `inner_ids` has a record for each inner call
-    with a `call_id`, and `inner_results` those that are to be stored if their turn is kept.
+    earlier life of the call, with their conversations.
     """
 
     def __init__(self, database: Database, root: Call[Any], row: CallRow) -> None:
@@ -54,8 +54,7 @@ class Journal(BaseJournal):
         self.pages: dict[Call[Any], str] = {}
         self.effects: dict[Effect, str] = {}
         self.restored_turns: list[tuple[str, Turn]] = []
-        self.inner_ids: dict[Call[Any], CallRow] = {}
-        self.inner_results: list[tuple[PendingTurn | None, CallRow]] = []
+        self.inner_ids = InnerIds(database)
         self.exists = self.resumable = self.leaves_effects = False
         self.history = 0
         self.prompt: UserMessage | None = None
@@ -168,13 +167,8 @@ class Journal(BaseJournal):
         if call.turn and call.seat is not None and call.seat.database is self.database:
             turn = [self._files.data(message, call.memo) for message in call.turn.messages()]
             self.note(self._page(call), turn=turn)
-        if (row := self.inner_ids.get(call)) and call.result:
-            row = row._replace(result=result_to_json(call.result, {}))
-            self.inner_results.append((call.turn, row))
+        if row := self.inner_ids.committed(call):
             self.note(self._page(call), record=list(row))
-
-    def kept_results(self) -> list[CallRow]:
-        return [row for turn, row in self.inner_results if turn is None or turn.kept]
 
     def _note_progress(self, call: Call[Any]) -> None:
         page = self.pages[call]
@@ -314,9 +308,10 @@ class Journal(BaseJournal):
             needs_seats=committed,
             results=[
                 it._replace(updated=row.updated, expires=row.expires)
-                for it in self.kept_results()
+                for it in self.inner_ids.kept_results()
                 if committed
             ],
+            inner_ids=self.inner_ids.let_go(),
         )
 
     async def _end(self, row: CallRow, seats: list[Seat], *, with_turns: bool, owed: bool) -> None:
@@ -324,13 +319,14 @@ class Journal(BaseJournal):
         change = self._last_change(row, seats, with_turns=with_turns)
         if self._tried and not self.exists:
             self.database.writer.owe(Change(self.row, "delete"))
-        if change.row or change.turns or change.results:
+        if change.row or change.turns or change.results or change.inner_ids:
             try:
                 await self._write(change, owed=owed)
             except errors.CommitUnknownError:
                 # Whichever way it went, the record is then either gone or left to recovery.
                 if not owed:
-                    self.database.writer.owe(Change(self.row._replace(owner=None)))
+                    given_up = self.row._replace(owner=None)
+                    self.database.writer.owe(Change(given_up, inner_ids=change.inner_ids))
                 raise
             finally:
                 if self._failed or self._refused:
