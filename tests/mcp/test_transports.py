@@ -2,16 +2,23 @@
 
 import gzip
 import json
+import math
 import os
 import subprocess
 import sys
+from collections import deque
 from types import SimpleNamespace
 
 import pytest
+import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
 pytest.importorskip("mcp.client")
+
+from mcp import types
+from mcp.server.lowlevel import Server
+from pydantic import BaseModel, Field
 
 from tests.mcp import travel_agent
 from tests.mcp.airline import COMMAND, Airline
@@ -77,6 +84,42 @@ async def test_untidy_output(caplog):
         ]:
             assert await server.call("say", {"reply": reply}) == text
     assert caplog.text.count("is not JSON-RPC") == 1
+
+
+async def test_a_reply_with_numbers_that_only_python_writes():
+    result = {"content": [], "structuredContent": {"mean": math.nan, "most": math.inf}}
+    reply = f'{{"jsonrpc":"2.0","id":ID,"result":{json.dumps(result)}}}\n'
+    async with MCPTools.stdio(sys.executable, "-c", RAW, timeout=20) as server:
+        found = await server.call("say", {"reply": reply})
+    assert math.isnan(found["mean"]) and found["most"] == math.inf
+
+
+async def test_other_tasks_run_between_lines_of_noise(caplog):
+    seen = set()
+
+    async def watch():
+        while True:
+            seen.add(len(caplog.records))
+            await trio.lowlevel.checkpoint()
+
+    async with MCPTools.stdio(sys.executable, "-c", RAW) as server, trio.open_nursery() as nursery:
+        nursery.start_soon(watch)
+        await server.call("say", {"reply": "noise\n" * 100 + REPLY % "a" + "\n"})
+        nursery.cancel_scope.cancel()
+    assert len(seen) > 40
+
+
+async def test_arguments_are_encoded_as_the_sdk_does():
+    class Seat(BaseModel):
+        seat_id: int = Field(alias="seatId")
+
+    async def echo(context, params):
+        return types.CallToolResult(content=[], structured_content=params.arguments)
+
+    arguments = {"seat": Seat(seatId=1), "note": b"hi", "legs": deque([1]), "\ud83d": ["\ud83d"]}
+    async with in_memory(Server("echo", on_call_tool=echo)) as server:
+        sent = await server.call("echo", arguments)
+    assert sent == {"seat": {"seatId": 1}, "note": "hi", "legs": [1], "\ufffd": ["\ufffd"]}
 
 
 async def test_half_a_surrogate_pair_in_arguments_breaks_no_connection():

@@ -1,5 +1,6 @@
 """A server that runs as a child process, on POSIX."""
 
+import json
 import subprocess
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -30,10 +31,17 @@ async def _read(stdout: trio.abc.ReceiveStream, session: ObjectSendStream[Any]) 
     with suppress(*_CLOSED):
         async with session:
             async for data in stdout:
-                for message in [*map(_parse, lines.feed(data))]:  # Its bytes are freed first.
+                for message in map(_parse, lines.feed(data)):
                     await session.send(message)
     async for _ in stdout:  # A server that is stuck in a write could not exit.
         pass
+
+
+def _decode(line: bytes) -> Any:
+    try:
+        return loads(line)
+    except ValueError:  # Servers in Python write NaN and Infinity, and the SDK accepts them.
+        return json.loads(line.decode(errors="replace"))
 
 
 def _parse(line: bytes | TooLarge) -> SessionMessage | Exception:
@@ -41,8 +49,8 @@ def _parse(line: bytes | TooLarge) -> SessionMessage | Exception:
         return line
     try:
         adapter = types.jsonrpc_message_adapter
-        return SessionMessage(adapter.validate_python(loads(line), by_name=False))
-    except ValueError as error:
+        return SessionMessage(adapter.validate_python(_decode(line), by_name=False))
+    except (ValueError, RecursionError) as error:
         logger.warning("an MCP server wrote a line that is not JSON-RPC; its log belongs on stderr")
         return error
 

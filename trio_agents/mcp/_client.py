@@ -11,7 +11,7 @@ from .._tools.context import ToolContext
 from .._tools.tool import AnyTool, Tool, ToolOptions
 from .._vocabulary.errors import DefinitionError, VisibleToolError
 from .._vocabulary.extras import needs_extra
-from .._vocabulary.json import dumps, loads
+from .._vocabulary.json import mend_surrogates
 from .._vocabulary.results import Invocation
 from . import _transports
 from ._connection import Connection, MCPServerError, Progress, Transport
@@ -167,8 +167,7 @@ class MCPTools:
         on_progress: Callable[[Progress], Awaitable[None]] | None = None,
     ) -> Any:
         """Call any of the server's tools. An error that it reports is a `VisibleToolError`."""
-        # Half a surrogate pair, which models do send, would end the SDK's connection.
-        mended = loads(dumps(dict(arguments or {})))
+        mended = _mended(dict(arguments or {}))
 
         async def send(client: Client, report: ProgressFnT) -> types.CallToolResult:
             return await client.call_tool(name, mended, progress_callback=report)
@@ -238,6 +237,15 @@ class MCPTools:
         if compensator is not None:
             tool.compensate(compensator[0], when_unknown=compensator[1])
         return tool
+
+
+def _mended(value: Any) -> Any:
+    """Half a surrogate pair, which models do send, would end the SDK's connection."""
+    if type(value) is dict:
+        return {_mended(key): _mended(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_mended(item) for item in value]
+    return mend_surrogates(value) if type(value) is str and not value.isascii() else value
 
 
 def _model_names(prefix: str, names: Collection[str]) -> dict[str, str]:
