@@ -33,6 +33,8 @@ async function agUi(prompt) {
   return { messages: agent.messages, events };
 }
 
+const onlyTheLast = ({ id, messages }) => ({ body: { id, message: messages.at(-1) } });
+
 async function aiSdk(prompt) {
   const { AbstractChat, DefaultChatTransport } = require("ai");
   const state = {
@@ -50,7 +52,10 @@ async function aiSdk(prompt) {
   const clientTools = [];
   const chat = new (class extends AbstractChat {})({
     state,
-    transport: new DefaultChatTransport({ api: `${url}/ai-sdk` }),
+    transport: new DefaultChatTransport({
+      api: `${url}/ai-sdk`,
+      prepareSendMessagesRequest: protocol === "ai-sdk-last" ? onlyTheLast : undefined,
+    }),
     onData: (part) => steer(chat.id, part.type.replace("data-", ""), part.data),
     onToolCall: (call) => clientTools.push(call),
   });

@@ -298,6 +298,14 @@ async def test_files_come_as_data_and_never_as_urls(path):
     assert model.requests[0].messages[0].parts == (Image(b"png", "image/png"),)
 
 
+@pytest.mark.parametrize("extra", ["a note", {"priority": 1}])
+async def test_a_field_named_message_beside_the_messages_is_ignored(extra):
+    model = ScriptedModel("one")
+    async with served(Agent(model)) as client:
+        await client.post("/ai-sdk", json=body_for("/ai-sdk", "first") | {"message": extra})
+    assert [it.text for it in model.requests[0].messages] == ["first"]
+
+
 async def test_the_ai_sdk_may_send_only_its_last_message():
     model, [message] = ScriptedModel("one"), body_for("/ai-sdk", "first")["messages"]
     async with served(Agent(model)) as client:

@@ -60,8 +60,9 @@ def test_ag_ui(through):
     ]
 
 
-def test_ai_sdk(through):
-    runs = through("ai-sdk")
+@pytest.mark.parametrize("client", ["ai-sdk", "ai-sdk-last"])
+def test_ai_sdk(through, client):
+    runs = through(client)
 
     def parts(prompt, kind):
         return [part for part in runs[prompt]["parts"] if part["type"] == kind]

@@ -40,10 +40,11 @@ class AISDKBody(msgspec.Struct):
 
     id: Id
     messages: list[dict[str, Any]] = []
-    message: dict[str, Any] | None = None
+    message: Any = None  # Beside `messages`, it is some field of the client's own.
 
     def question(self) -> Question:
-        last = last_from_user([self.message] if self.message else self.messages)
+        alone = [self.message] if isinstance(self.message, dict) else []
+        last = last_from_user(self.messages or alone)
         parts = check(last.get("parts"), list)
         return Question(user_message([_part(part) for part in parts]), self.id)
 
