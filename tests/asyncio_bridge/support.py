@@ -2,6 +2,10 @@
 
 import asyncio
 import functools
+import socket
+from contextlib import asynccontextmanager
+
+import pytest
 
 from trio_agents import tool
 from trio_agents.testing import Pause, tool_call
@@ -16,6 +20,25 @@ def in_asyncio(test):
         asyncio.run(asyncio.wait_for(test(**arguments), 60))
 
     return run
+
+
+async def until(condition):
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(0.005)
+
+
+@asynccontextmanager
+async def on_uvicorn(app, **options):
+    """Serve on loopback, and give the URL."""
+    uvicorn = pytest.importorskip("uvicorn")
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none", **options))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            await serving
 
 
 class Seats:

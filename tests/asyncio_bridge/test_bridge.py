@@ -96,6 +96,28 @@ async def test_stopping_or_finishing_at_any_point(keep):
     assert await run_in_trio(cancellation_sweep, scenario) > 5
 
 
+@in_asyncio
+async def test_partial_values_commit_only_in_the_read_that_ends_them():
+    async def read(outcome):
+        seats = Seats()
+        agent = AsyncioAgent(ScriptedModel(BOOK, ['{"value": [1, ', "2]}"]), tools=[seats.book])
+        stream = agent.stream("go", output=list[int])
+        outcome += seats, stream
+        async with stream:
+            outcome.append([list(value) async for value in stream.partial_values()])
+
+    async def scenario(point):
+        outcome = []
+        with point:
+            await on_asyncio(read)(outcome)
+        if outcome:
+            seats, stream, *values = outcome
+            assert values == ([[[1], [1, 2]]] if stream.committed else [])
+            assert seats.undone == ([] if stream.committed else seats.booked)
+
+    assert await run_in_trio(cancellation_sweep, scenario) > 5
+
+
 @pytest.mark.parametrize("mode", MODES)
 @in_asyncio
 async def test_cancelling_again_and_again_cuts_neither_grace_nor_undo(mode):

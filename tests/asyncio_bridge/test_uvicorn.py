@@ -7,27 +7,23 @@ from contextlib import asynccontextmanager
 import httpx
 import pytest
 
-fastapi = pytest.importorskip("fastapi")
-uvicorn = pytest.importorskip("uvicorn")
+pytest.importorskip("fastapi")
+pytest.importorskip("uvicorn")
 pytest.importorskip("hypercorn")
 
-from fastapi.responses import StreamingResponse  # noqa: E402
+from fastapi import FastAPI
+from fastapi.responses import StreamingResponse
 
-from tests.asyncio_bridge.support import BOOK, FOREVER, Seats, in_asyncio  # noqa: E402
-from tests.web.support import ROOT, asides, body_for, events_in  # noqa: E402
-from trio_agents.asyncio import AsyncioAgent  # noqa: E402
-from trio_agents.testing import ScriptedModel  # noqa: E402
-from trio_agents.web import AgentApp  # noqa: E402
-
-
-async def until(condition):
-    while not condition():  # noqa: ASYNC110
-        await asyncio.sleep(0.005)
+from tests.asyncio_bridge.support import BOOK, FOREVER, Seats, in_asyncio, on_uvicorn, until
+from tests.web.support import ROOT, asides, body_for, events_in
+from trio_agents.asyncio import AsyncioAgent
+from trio_agents.testing import ScriptedModel
+from trio_agents.web import AgentApp
 
 
 @asynccontextmanager
 async def site(*answers):
-    seats, app = Seats(seconds=0.01), fastapi.FastAPI()
+    seats, app = Seats(seconds=0.01), FastAPI()
     agent = AsyncioAgent(ScriptedModel(*answers), tools=[seats.book])
 
     async def auth(request):
@@ -48,16 +44,11 @@ async def site(*answers):
         return StreamingResponse(pieces())
 
     app.mount("/agent", AgentApp(agent, auth=auth))
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, ws="none"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            async with httpx.AsyncClient(base_url=url, trust_env=False, verify=False) as client:
-                yield client, seats
-        finally:
-            server.should_exit = True
-            await serving
+    async with (
+        on_uvicorn(app) as url,
+        httpx.AsyncClient(base_url=url, trust_env=False, verify=False) as client,
+    ):
+        yield client, seats
 
 
 def post(client, path):

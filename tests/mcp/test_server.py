@@ -30,6 +30,7 @@ from trio_agents import (
     ModelError,
     Result,
     TextStream,
+    UsageError,
     VisibleToolError,
     prompt,
 )
@@ -247,3 +248,9 @@ async def test_on_asyncio_a_call_reports_progress_and_is_undone():
         await seats.undoing.wait()
         assert (await client.call_tool("ask", GO)).content[0].text == "Hello."
     assert seats.undone == ["a"]
+
+
+async def test_an_asyncio_agent_is_refused_on_trio_before_recovery():
+    server = mcp_server(AsyncioAgent(ScriptedModel()))
+    with pytest.raises(UsageError, match="needs an asyncio server"):
+        await server.lifespan(server).__aenter__()

@@ -55,6 +55,8 @@ async def test_a_parked_call_is_not_reported_as_undone(tmp_path, path):
 async def test_serve_refuses_an_asyncio_agent():
     with pytest.raises(UsageError, match="uvicorn"):
         await serve(AgentApp(AsyncioAgent(ScriptedModel())), port=0)
+    with pytest.raises(UsageError, match="uvicorn"):  # As on any other Trio server.
+        await AgentApp(AsyncioAgent(ScriptedModel())).lifespan().__aenter__()
 
 
 @pytest.mark.parametrize("path", [*PATHS, "/stop", "/approve", "/history"])

@@ -4,10 +4,17 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 from .._front.blocking import in_trio
+from .._vocabulary.errors import UsageError
 from ._to_asyncio import on_asyncio
 from ._to_trio import run_in_trio
 
 T = TypeVar("T")
+
+
+def require_asyncio() -> None:
+    """For an `AsyncioAgent`. On Trio its compensators would fail, and recovery tries each once."""
+    if in_trio():
+        raise UsageError("an AsyncioAgent needs an asyncio server, such as uvicorn")
 
 
 async def on_trio(function: Callable[..., Awaitable[T]], *args: object) -> T:

@@ -23,11 +23,12 @@ from .._vocabulary.listening import logger
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.results import Result
 from ..asyncio import AsyncioAgent
-from ..asyncio._either_loop import from_trio, on_trio
+from ..asyncio._either_loop import from_trio, on_trio, require_asyncio
 from ._exposed import agent_of, tools_of
 from ._lines import Lines, TooLarge
 
 with needs_extra("mcp"):
+    import anyio
     from mcp import MCPError, types
     from mcp.server.context import ServerRequestContext
     from mcp.server.lowlevel import Server
@@ -49,6 +50,7 @@ def mcp_server(
     """
     if not sources:
         raise errors.DefinitionError("an MCP server needs an agent or a service")
+    is_for_asyncio = any(isinstance(it, AsyncioAgent) for it in sources)
     sources = tuple([it.agent if isinstance(it, AsyncioAgent) else it for it in sources])
     tools = [tool for source in sources for tool in tools_of(source, description, dependencies)]
     toolbox = Toolbox(tools, has_approver=False)
@@ -56,12 +58,20 @@ def mcp_server(
         types.Tool(name=spec.name, description=spec.description, input_schema=dict(spec.parameters))
         for spec in toolbox.specs
     ]
+    # The end of each call, and the state of the lifespan that it came in: there may be several.
+    running: dict[anyio.Event, object] = {}
 
     @asynccontextmanager
-    async def lifespan(server: object) -> AsyncIterator[None]:
+    async def lifespan(server: object) -> AsyncIterator[object]:
+        if is_for_asyncio:
+            require_asyncio()
         agents = dict.fromkeys(filter(None, map(agent_of, sources)))
         await on_trio(recover_at_start, agents, dependencies)
-        yield
+        state: dict[str, Any] = {}
+        yield state
+        # uvicorn cancels its last requests, and then waits only for this before it exits.
+        for ended in [ended for ended, owner in running.items() if owner is state]:
+            await ended.wait()
 
     async def list_tools(context: object, params: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=listed)
@@ -69,6 +79,7 @@ def mcp_server(
     async def call_tool(
         context: ServerRequestContext[Any], params: types.CallToolRequestParams
     ) -> types.CallToolResult:
+        running[ended := anyio.Event()] = context.lifespan_context
         try:
             tool = toolbox.find(params.name)
             arguments = tool.convert(ToolCall("", tool.name, params.arguments or {}))
@@ -76,6 +87,9 @@ def mcp_server(
             output = await on_trio(_finish, partial(tool.invoke, arguments, None), report)
         except Exception as error:
             return _failure(params.name, error)
+        finally:
+            del running[ended]
+            ended.set()
         return _success(output.output if isinstance(output, Result) else output)
 
     return Server(

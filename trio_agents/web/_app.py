@@ -19,7 +19,7 @@ from .._front.blocking import in_trio
 from .._vocabulary import messages
 from .._vocabulary.errors import DefinitionError
 from ..asyncio import AsyncioAgent
-from ..asyncio._either_loop import from_trio, on_trio
+from ..asyncio._either_loop import from_trio, on_trio, require_asyncio
 from ._access import Auth, Gate, User, stored_as
 from ._ag_ui import AGUIBody, AGUINarrator
 from ._ai_sdk import AISDKBody, AISDKNarrator
@@ -126,6 +126,8 @@ class AgentApp:
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Undoes dead calls at the start, and running ones at the end. A mount passes it on."""
+        if self._is_for_asyncio:
+            require_asyncio()
         await on_trio(self._calls.start)
         yield
         await self.shut_down()

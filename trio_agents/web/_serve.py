@@ -15,6 +15,7 @@ from hypercorn.config import Config
 
 from .._front.agent import Agent
 from .._vocabulary.errors import UsageError
+from ..asyncio._either_loop import require_asyncio
 from ._access import is_loopback
 from ._app import AgentApp
 
@@ -46,8 +47,7 @@ async def serve(
     """
     app = app if isinstance(app, AgentApp) else AgentApp(app)
     if app._is_for_asyncio:
-        # Its compensators would all fail, and recovery does not try a failed one again.
-        raise UsageError("an AsyncioAgent needs an asyncio server, such as uvicorn")
+        require_asyncio()
     if not is_loopback(host) and not app._gate.has_credentials:
         raise UsageError(
             f"other machines could reach {host!r}, so set TRIO_AGENTS_TOKEN for the "
