@@ -247,3 +247,18 @@ def test_ctrl_c_in_a_cancelled_commit_is_raised_with_its_note(mode):
     with pytest.raises(KeyboardInterrupt) as caught:
         trio.run(main, instruments=[AfterTheCommit()])
     assert "had committed" in caught.value.__notes__[0]
+
+
+async def test_a_stream_is_read_only_so_far_ahead_of_moderation(autojump_clock):
+    class Slow:
+        async def moderate(self, message):
+            await trio.sleep(9)
+
+    model = ScriptedModel(["a", "b", "c"])
+    with trio.move_on_after(5):
+        async with trio.open_nursery() as nursery:
+            agent = Agent(model, moderation=Slow(), limits=Limits(buffer=4))
+            nursery.start_soon(by_events, agent, "go", [])
+            await trio.sleep(1)
+            open_streams = model.open_streams
+    assert open_streams == 1

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.protocols import CHAT
 from tests.support.server import reply
-from trio_agents import Agent, ModelError, ToolCall
+from trio_agents import Agent, CompensationError, ModelError, ToolCall
 from trio_agents.testing import ScriptedModel
 
 
@@ -27,3 +27,8 @@ async def test_a_reply_compressed_twice_is_not_unpacked(monkeypatch):
     async with CHAT.served(reply(body, headers={"content-encoding": "gzip, gzip"})) as (_, model):
         with pytest.raises(ModelError, match="compressed more than once"):
             await Agent(model).run("go")
+
+
+async def test_a_compensation_error_that_names_no_effect_comes_out_as_itself():
+    with pytest.raises(CompensationError):
+        await Agent(ScriptedModel(CompensationError([]))).run("go")

@@ -13,6 +13,8 @@ DAMAGE = {
     '"parent_id":': '"_":',
     '"effect":"standing"': '"effect":{}',
     '"conversation":null': '"conversation":{}',
+    '"tools_ended":2': '"tools_ended":""',
+    '"id":"call_1"': '"id":{}',
     '"name":"book"': '"name":0.5',
     '"call":': '"_":',
     '"call":{': '"call":"a","_":{',

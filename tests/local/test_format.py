@@ -125,3 +125,8 @@ def test_tool_choice_narrows_the_grammar():
     assert "tool_call" not in grammar("none")
     with pytest.raises(DefinitionError, match="nothing"):
         grammar("nothing")
+
+
+def test_text_after_the_tag_that_is_no_call_is_read_once():
+    parser = CallParser(has_tools=True, json_answer=False)
+    assert parser.feed("<tool_call>" + '{"name": "a}' * 200_000) == []

@@ -328,7 +328,9 @@ class Call(Owner, Generic[T]):
     def fail(self, error: BaseException) -> None:
         """Record an error, and stop. A cancellation only stops."""
         real = without_cancellation(error)
-        if isinstance(real, errors.CompensationError) and real.effects[0] in self.unsettled:
+        if isinstance(real, errors.CompensationError) and any(
+            it in self.unsettled for it in real.effects[:1]
+        ):
             real = None  # An inner call's, which it has handed over already.
         if isinstance(real, errors.CallStoppedError) and self.stopped:
             real = None

@@ -26,7 +26,11 @@ _DECODED_ON_THE_LOOP = 65_536  # Characters, which take less than a millisecond.
 _PRUNE_SECONDS = 60.0
 _PRUNE_ROWS = 100_000
 # These are used long after a journal is read, where damage would fail every recovery.
-_TEXT_FIELDS = ("conversation", "effect")
+_FIELD_TYPES: dict[str, Any] = {
+    "conversation": str | None,
+    "effect": str | None,
+    "tools_ended": int,
+}
 _OPEN = "state IN ('running', 'parked', 'undoing', 'unsettled')"
 
 _readers = trio.lowlevel.RunVar[trio.CapacityLimiter]("trio_agents.readers")
@@ -61,8 +65,9 @@ def _entries(call: str, session: Session) -> Entries:
         try:
             for key, fields in loads(step).items():
                 entries.setdefault(key, {}).update(fields)
-                if not all(isinstance(fields.get(name), str | None) for name in _TEXT_FIELDS):
-                    raise TypeError(f"one of {_TEXT_FIELDS} is not text")
+                for name in _FIELD_TYPES.keys() & fields.keys():
+                    if not isinstance(fields[name], _FIELD_TYPES[name]):
+                        raise TypeError(f"{name} is of another type")
         except (AttributeError, TypeError, ValueError) as error:
             raise FormatError(f"the journal of call {call!r} is damaged: {error}") from None
     return entries

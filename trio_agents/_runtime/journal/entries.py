@@ -40,8 +40,10 @@ def part_to_data(part: AssistantPart) -> Any:
 
 def part_from_data(data: Any) -> Any:
     message: Any = message_from_data({**_EMPTY, "parts": [data]})
-    if type(part := message.parts[0]) is ToolCall and not isinstance(part.name, str):
-        raise TypeError("a tool's name is not text")
+    if type(part := message.parts[0]) is ToolCall and (
+        not isinstance(part.name, str) or isinstance(part.id, dict | list)
+    ):
+        raise TypeError("a tool call's name or id is not text")
     return part
 
 

@@ -55,6 +55,8 @@ class CallParser:
         else:
             self._held += fragment
             if not (head := _HEAD.search(self._held)):
+                if fragment.endswith("}"):  # No head holds one, so this need not be read again.
+                    self._held = ""
                 return []
             self._index += 1
             arguments, self._held = self._held[head.end() :], ""
