@@ -1,0 +1,162 @@
+"""Details of what the store says of a call, that a small change would break unseen."""
+
+import json
+import time
+
+import pytest
+import trio
+
+from tests.durable.test_large_files import PHOTO
+from tests.durable.world import Place, by_round
+from tests.support.trips import Ledger
+from trio_agents import (
+    Agent,
+    Allow,
+    CallParkedError,
+    Calls,
+    Limits,
+    ModelError,
+    Park,
+    UserMessage,
+    tool,
+)
+from trio_agents._runtime.journal.files import Files
+from trio_agents._runtime.journal.flushes import Flushes
+from trio_agents.testing import Pause, ScriptedModel, tool_call
+
+BOOK, PAY = tool_call("book", item="a"), tool_call("pay")
+pay = tool(lambda: "paid", name="pay", approval=True)
+
+
+async def park(request):
+    return Park()
+
+
+async def parked(agent, **options):
+    with pytest.raises(CallParkedError) as caught:
+        await agent.run("go", **{"call_id": "id"} | options)
+    return caught.value
+
+
+class Remains(Place):
+    """What a crash would have left of a database, at the moment of `take`."""
+
+    def __init__(self, file):
+        super().__init__(file.folder, str(file.folder / "remains.db"))
+        self._file = file
+
+    def take(self):
+        self._file.sql(f"VACUUM INTO '{self.address}'")
+
+    def then(self, answer):
+        """A model's answer, just before which the crash comes."""
+        return lambda request: self.take() or answer
+
+
+def steps(file):
+    return [json.loads(it) for (it,) in file.sql("SELECT entries FROM trio_agents_steps")]
+
+
+def skip_time(monkeypatch, seconds):
+    now = time.time
+    monkeypatch.setattr(time, "time", lambda: now() + seconds)
+
+
+async def tool_states(store, id="id"):
+    return [(it.call.name, it.state) for it in (await Calls(store).get(id)).tools]
+
+
+async def test_each_tool_call_has_its_state_on_record(file):
+    async def look() -> str:
+        seen.append(await tool_states(store))
+        return "seen"
+
+    async def fail() -> str:
+        raise OSError
+
+    async def explain(error, request):
+        return "it failed"
+
+    seen, names = [], ["absent", "fail", "look", "pay"]
+    async with file.store() as store:
+        agent = Agent(
+            by_round([tool_call(name) for name in names], PAY),
+            tools=[fail, look, pay],
+            store=store,
+            approver=park,
+            on_tool_error=explain,
+            limits=Limits(tool_concurrency=1),
+        )
+        await parked(agent)
+        assert seen == [[("absent", "not_run"), ("fail", "ran"), ("look", "started")]]
+        assert (await tool_states(store))[2:] == [("look", "ran"), ("pay", "awaiting_approval")]
+        await Calls(store).decide("id", Allow())
+        assert (await tool_states(store))[3:] == [("pay", "not_run")]
+        await parked(agent)
+        assert (await tool_states(store))[3:] == [("pay", "ran"), ("pay", "awaiting_approval")]
+
+
+async def test_an_answer_that_was_stopped_and_kept_is_given_again_as_it_was(file):
+    async with file.store() as store:
+        agent = Agent(ScriptedModel(["Half", Pause(1000)]), store=store)
+        async with agent.stream_text("go", call_id="id") as pieces:
+            async for _ in pieces:
+                await pieces.finish()
+        again = await agent.run("go", call_id="id", output=int)
+    assert (again.output, again.finish_reason) == ("Half", "interrupted")
+
+
+async def test_a_result_that_json_cannot_hold_does_not_keep_a_call_from_being_undone(file):
+    class Unprintable:
+        def __str__(self):
+            raise TypeError
+
+    undone, odd = [], tool(lambda: Unprintable(), name="odd")
+    odd.compensate(lambda result: undone.append(result))
+    async with file.store() as store:
+        agent = Agent(ScriptedModel(tool_call("odd")), tools=[odd], store=store)
+        with pytest.raises(TypeError):
+            await agent.run("go", call_id="id")
+        assert (len(undone), (await Calls(store).get("id")).state) == (1, "undone")
+
+
+async def test_a_call_with_no_turn_to_store_frees_its_conversation_for_other_stores(file):
+    async with file.store() as first, file.store() as second:
+        with pytest.raises(ModelError):
+            await Agent(ScriptedModel(ModelError("down")), store=first).run("go", conversation="c")
+        with trio.fail_after(10):
+            result = await Agent(ScriptedModel("hi"), store=second).run("go", conversation="c")
+    assert result.output == "hi"
+
+
+async def test_calls_alone_have_expired_results_forgotten(file):
+    async with file.store(keep_results_for=0) as store:
+        agent = Agent(ScriptedModel("hi", repeat=True), store=store)
+        await agent.run("go", call_id="old")
+        store.database._prune_at = 0  # A minute later.
+        await agent.run("go", call_id="new")
+        assert await Calls(store).get("old") is None
+
+
+async def test_a_finished_round_is_written_once(file):
+    async with file.store() as store:
+        model = by_round(BOOK, BOOK, BOOK, PAY)
+        await parked(Agent(model, tools=[Ledger().book, pay], store=store, approver=park))
+    assert sum("0/1" in step for step in steps(file)) == 1
+
+
+def test_a_large_file_does_not_go_through_the_json_encoder():
+    assert len(json.dumps(Files().data(UserMessage(["look", PHOTO]), {}))) < 1000
+
+
+async def test_one_write_of_a_journal_ends_before_the_next_starts(autojump_clock):
+    async def write():
+        starts.append(trio.current_time())
+        await trio.sleep(10)
+
+    flushes, starts = Flushes(), []
+    async with trio.open_nursery() as nursery:
+        for _ in range(3):
+            nursery.start_soon(flushes.share, write)
+            await trio.sleep(1)
+    assert starts == [0, 10]

@@ -1,0 +1,216 @@
+"""Details of recovery that a small change would break unseen."""
+
+import pytest
+import trio
+
+from tests.durable.test_exact_records import BOOK, PAY, Remains, park, parked, pay, skip_time
+from tests.durable.world import by_round, die_during
+from tests.support.trips import Ledger, statuses
+from trio_agents import Agent, Calls, FormatError, Listener, UsageError
+from trio_agents.testing import Pause, ScriptedModel, tool_call
+
+HI = ScriptedModel("hi", repeat=True)
+
+
+async def dead_booking(file, **options):
+    remains = Remains(file)
+    async with file.store() as store:
+        agent = Agent(by_round(BOOK, remains.then("ok")), tools=[Ledger().book], store=store)
+        await agent.run("go", **options)
+    return remains
+
+
+def at_a_pause(monkeypatch, act):
+    """Whoever waits by looking again and again never gets this done, unless they pause."""
+    sleep = trio.sleep
+
+    async def pause(seconds):
+        if seconds:
+            act()
+        await sleep(0)
+
+    monkeypatch.setattr(trio, "sleep", pause)
+
+
+async def test_a_recovery_says_how_many_calls_it_undid(file, caplog):
+    async with (await dead_booking(file)).store() as store:
+        await Agent(HI, tools=[Ledger().book], store=store).recover()
+    assert caplog.messages == ["undid 1 calls that had died or expired"]
+
+
+async def test_an_unsettled_call_is_logged_once_with_its_reason(file, caplog):
+    async with file.store() as store:
+        agent = Agent(HI, store=store)
+        await agent.recover()
+        dying = Agent(by_round(BOOK, Pause(1000)), tools=[Ledger().book], store=file.store())
+        async with die_during(dying, conversation="c"):
+            pass
+        await agent.run("go", conversation="c")
+        await agent.recover()
+    [message] = caplog.messages
+    assert "book is standing the recovering agent has no tool book" in message
+
+
+async def test_a_call_that_cannot_be_recovered_is_logged_with_the_cause(file, caplog):
+    remains = await dead_booking(file)
+    remains.sql("UPDATE trio_agents_steps SET entries = '{'")
+    async with remains.store() as store:
+        await Agent(HI, store=store).recover()
+    assert [it.exc_info[0] for it in caplog.records if it.exc_info] == [FormatError]
+
+
+async def test_an_agent_looks_for_dead_calls_again_only_when_one_expires(file, monkeypatch):
+    async def open_calls():
+        looks.append(None)
+        return await look()
+
+    looks, ledger = [], Ledger()
+    async with (await dead_booking(file, call_id="id")).store() as store:
+        look, store.database.open_calls = store.database.open_calls, open_calls
+        agent = Agent(HI, tools=[ledger.book], store=store)
+        for seconds, expected in [(0, (1, [])), (60, (1, [])), (3600, (2, ["a"]))]:
+            skip_time(monkeypatch, seconds)
+            await agent.run("go")
+            assert (len(looks), ledger.undone) == expected
+
+
+async def test_a_worker_that_another_was_quicker_than_reports_nothing(file, caplog):
+    async def late_claim(row, **changes):
+        await Agent(HI, tools=[ledger.book], store=other).recover()
+        caplog.clear()
+        return await claim(row, **changes)
+
+    remains, ledger = await dead_booking(file), Ledger()
+    async with remains.store() as store, remains.store() as other:
+        claim, store.database.claim = store.database.claim, late_claim
+        report = await Agent(HI, tools=[ledger.book], store=store).recover()
+    assert (report.undone, report.unsettled, caplog.messages) == ([], [], [])
+    assert ledger.undone == ["a"]
+
+
+async def test_a_cancelled_recovery_starts_on_no_further_call(file):
+    class Starts(Listener):
+        def on_call_start(self, invocation):
+            started.append(invocation)
+
+    async def journals(calls):
+        found = await read(calls)
+        scope.cancel()
+        return found
+
+    started = []
+    async with (await dead_booking(file)).store() as store:
+        read, store.database.journals = store.database.journals, journals
+        with trio.CancelScope() as scope:
+            await Agent(HI, tools=[Ledger().book], store=store, listeners=[Starts()]).recover()
+    assert (scope.cancelled_caught, started) == (True, [])
+
+
+async def test_a_cancelled_recovery_finishes_the_call_that_it_has_taken_over(file):
+    async def tools(invocation):
+        if remains.sql("SELECT state FROM trio_agents_calls") == [("undoing",)]:
+            scope.cancel()
+            await trio.lowlevel.checkpoint()
+        return [ledger.book]
+
+    remains, ledger = await dead_booking(file), Ledger()
+    async with remains.store() as store:
+        with trio.CancelScope() as scope:
+            await Agent(HI, tools=tools, store=store).recover()
+    assert (scope.cancel_called, ledger.undone, remains.open_rows()) == (True, ["a"], 0)
+
+
+async def test_a_sub_agent_is_found_among_the_tools_that_its_outer_call_was_given(file):
+    def build(store, ledger):
+        async def tools(invocation):
+            helper = Agent(by_round(BOOK, "ok"), tools=[ledger.book]).as_tool("help")
+            return [helper] if invocation.conversation == "c" else []
+
+        model = by_round(tool_call("help", task="x"), remains.then("ok"))
+        return Agent(model, tools=tools, store=store)
+
+    remains, ledger = Remains(file), Ledger()
+    async with file.store() as store:
+        await build(store, Ledger()).run("go", conversation="c")
+    async with remains.store() as store:
+        await build(store, ledger).recover()
+    assert ledger.undone == ["a"]
+
+
+async def test_a_journal_that_is_only_half_read_has_nothing_undone(file):
+    remains, ledger = await dead_booking(file, call_id="id"), Ledger()
+    remains.sql("""UPDATE trio_agents_steps SET entries = replace(entries, 'ge":[', 'ge":["",')""")
+    async with remains.store() as store:
+        with pytest.raises(FormatError, match="damaged"):
+            await Agent(HI, tools=[ledger.book], store=store).resume("id")
+    assert ledger.undone == []
+
+
+async def test_a_call_that_died_before_any_tool_has_its_result_kept_when_it_goes_on(file):
+    remains = Remains(file)
+    async with file.store() as store:
+        await Agent(ScriptedModel(remains.then("lost")), store=store).run("go", call_id="id")
+    async with remains.store() as store:
+        agent = Agent(ScriptedModel("first", "second"), store=store)
+        assert [(await agent.run("go", call_id="id")).output for _ in range(2)] == ["first"] * 2
+
+
+async def test_an_agent_cannot_abandon_the_call_of_another(file):
+    async with file.store() as store:
+        await parked(Agent(by_round(PAY), name="ours", tools=[pay], store=store, approver=park))
+        with pytest.raises(UsageError, match="belongs to the agent named 'ours'"):
+            await Agent(HI, name="theirs", store=store).abandon("id")
+        assert (await Calls(store).get("id")).state == "parked"
+
+
+@pytest.mark.parametrize("how", ["abandon", "run"])
+async def test_a_live_call_is_waited_for_with_pauses(file, monkeypatch, how):
+    async def wait() -> str:
+        started.set()
+        await may_end.wait()
+        return "waited"
+
+    started, may_end = trio.Event(), trio.Event()
+    at_a_pause(monkeypatch, may_end.set)
+    async with file.store() as store, trio.open_nursery() as nursery:
+        agent = Agent(by_round(tool_call("wait"), "ok"), tools=[wait], store=store)
+        nursery.start_soon(lambda: agent.run("go", call_id="id"))
+        await started.wait()
+        with trio.fail_after(10):
+            if how == "abandon":
+                assert (await agent.abandon("id")).state == "committed"
+            else:
+                assert (await agent.run("go", call_id="id")).output == "ok"
+
+
+async def test_a_worker_that_undoes_a_conversations_call_is_waited_for(file, monkeypatch):
+    remains, ledger = await dead_booking(file, conversation="c"), Ledger()
+    started, may_end = trio.Event(), trio.Event()
+
+    async def tools(invocation):
+        if remains.sql("SELECT state FROM trio_agents_calls") == [("undoing",)]:
+            started.set()
+            await may_end.wait()
+        return [ledger.book]
+
+    at_a_pause(monkeypatch, may_end.set)
+    async with remains.store() as store, remains.store() as other, trio.open_nursery() as nursery:
+        nursery.start_soon(Agent(HI, tools=tools, store=other).recover)
+        await started.wait()
+        model = ScriptedModel("hi")
+        with trio.fail_after(10):
+            await Agent(model, store=store).run("go", conversation="c")
+    assert statuses(model.requests[0].messages) == ["undone"]
+
+
+async def test_an_exit_during_a_recovery_does_not_say_that_the_call_committed(file):
+    class Exiting(list):
+        def append(self, item):
+            raise SystemExit
+
+    ledger = Ledger()
+    ledger.undone = Exiting()
+    async with (await dead_booking(file)).store() as store:
+        with pytest.raises(SystemExit) as caught:
+            await Agent(HI, tools=[ledger.book], store=store).recover()
+    assert "committed" not in str(getattr(caught.value, "__notes__", ""))
