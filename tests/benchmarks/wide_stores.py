@@ -1,4 +1,6 @@
-"""wide.py's jobs in a stored conversation. `python wide_stores.py peers|growth|temporal [WORD ...]`
+"""wide.py's jobs in a stored conversation.
+
+python wide_stores.py peers|floor|growth|temporal [WORD ...]
 
 Words pick stores (memory, SQLite, PostgreSQL) and jobs. Times are the client's CPU, in ms.
 It needs the repository on PYTHONPATH, PostgreSQL and `temporal` on PATH, wide.py's peers, and:
@@ -6,12 +8,13 @@ pip install langgraph-checkpoint-sqlite langgraph-checkpoint-postgres "sqlalchem
 """
 
 import itertools
+import sqlite3
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import replace
 from functools import cache, partial
 
@@ -23,6 +26,7 @@ from wide import JOBS
 
 from tests.durable.world import Place
 from tests.support.postgres import PostgresServer, free_port
+from trio_agents.stores._sqlite import PAGE_BYTES
 
 STORES = ["memory", "SQLite", "PostgreSQL"]
 TEMPORAL_JOBS = ["1 tool, 1 message", "1 MB tool result", "50 rounds"]
@@ -72,6 +76,42 @@ def peers(url, store, name, size, job, times):
     ours, theirs = (min(tried[it], again[it]) for it in again)
     print(f"| {store} | {name} | {ours * 1000:.2f} | {theirs * 1000:.1f} ({best}) |", end="")
     print(f" {theirs / ours:.1f} |")
+
+
+@asynccontextmanager
+async def bare_insert(place, text):
+    """One flushed INSERT by the database's own library, with the store's settings."""
+    if place.is_postgres:
+        import psycopg
+
+        connection = psycopg.connect(place.address, autocommit=True)
+        insert = "INSERT INTO turns VALUES (convert_from(%b, 'UTF8'))"
+    else:
+        connection = sqlite3.connect(place.address, isolation_level=None)
+        connection.execute(f"PRAGMA page_size = {PAGE_BYTES}")
+        connection.executescript("PRAGMA journal_mode = WAL; PRAGMA cache_spill = OFF")
+        insert = "INSERT INTO turns VALUES (CAST(? AS TEXT))"
+
+    async def once():
+        connection.execute(insert, [text])
+
+    with closing(connection):
+        connection.execute("CREATE TABLE IF NOT EXISTS turns (messages TEXT)")
+        yield once
+
+
+def floor(url, store, name, size, job, times):
+    """What a large job would cost if it had no journal, and its bytes were only stored once."""
+    if store == "memory" or size not in ("image", "result"):
+        return
+    text = job.picture_url.encode() if job.image else b"x" * job.result
+    timed = {
+        "trio_agents": partial(talking, trio_agents, new_place(store), url, job, 5),
+        "trio_agents in memory": partial(talking, trio_agents, None, url, job, 5),
+        "bare": partial(bare_insert, new_place(store), text),
+    }
+    figures = [f"{it * 1000:.1f}" for it in cpu_seconds(timed, times=5).values()]
+    print(f"| {store} | {name} | {' | '.join(figures)} |")
 
 
 def growth(url, store, name, size, job, times):
@@ -135,6 +175,7 @@ def temporal(url, store, name, size, job, times):
 
 TABLES = {
     "peers": (peers, ["Store", "Job", "ms", "Cheapest peer", "Ratio"]),
+    "floor": (floor, ["Store", "Job", "ms", "On MemoryStore", "One bare INSERT"]),
     "growth": (growth, ["Store", "Input", "Time", "Memory"]),
     "temporal": (temporal, ["Job", "ms", "pydantic-ai", "Ratio"]),
 }

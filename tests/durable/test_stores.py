@@ -158,3 +158,8 @@ async def test_an_id_that_is_a_member_of_a_text_enum_counts_as_its_value(place):
     async with place.store() as store:
         await store.add(desk.SALES, [UserMessage("hi")])
         assert await store.read("sales") == [UserMessage("hi")]
+
+
+async def test_a_new_file_has_large_pages(file):
+    async with file.store():
+        assert file.sql("PRAGMA page_size") == [(8192,)]

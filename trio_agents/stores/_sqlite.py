@@ -18,6 +18,8 @@ from ._tables import FORMAT_VERSION, check_version, schema
 T = TypeVar("T")
 
 _APPLICATION_ID = int.from_bytes(b"TrAg")
+# A large turn is cheaper in larger pages. Past this size, each small write pays for that.
+PAGE_BYTES = 8192
 _BUSY_SECONDS = 0.25
 # A new owner's file is not locked for an instant, and must not be taken for a dead one's.
 _OWNER_MIN_AGE = 60.0
@@ -140,6 +142,7 @@ class _SQLite:
         session = _Session(self._path, self._owners)
         try:
             new = self._is_new(session)
+            session.run(f"PRAGMA page_size = {PAGE_BYTES}")  # A file that has tables keeps its own.
             session.run("PRAGMA journal_mode = WAL")
             session.run("PRAGMA cache_spill = OFF")  # Or a large write puts pages out twice.
             if new:
