@@ -307,3 +307,77 @@ async def test_an_agent_on_a_durable_store_ends_with_the_pipeline(answer, status
         report = await agent.recover()
         assert report.undone == report.unsettled == report.waiting == []
     assert ledger.standing == (["a", "7"] if status == "ok" else [])
+
+
+async def soon(_):
+    await trio.sleep(1)
+    return "soon"
+
+
+async def test_an_agent_that_has_yielded_nothing_is_undone(autojump_clock):
+    ledger = Ledger()
+    pipeline = parallel(x=booking(ledger, Pause(100), "Booked."), y=soon)
+    async with pipeline.stream("go") as chunks:
+        await chunks.finish()
+    assert ledger.undone == ["a"]
+
+
+async def test_invoke_keeps_what_a_stream_would(autojump_clock):
+    ledger = Ledger()
+    agent = booking(ledger, "Booked.", Pause(100), " More.")
+    pipeline = parallel(x=agent | step(length), y=soon) | first
+    assert await pipeline.invoke("go") == {"y": "soon"}
+    async with pipeline.stream("go") as chunks:
+        assert [chunk async for chunk in chunks] == [{"y": "soon"}]
+    assert ledger.standing == ["a", "a"]
+
+
+async def test_what_the_reader_has_taken_no_longer_fills_the_buffer(autojump_clock):
+    async def bursts(_):
+        for _ in range(2):
+            for _ in range(8):
+                yield "x" * 100
+            await trio.sleep(2)
+
+    limits = Limits(buffer_bytes=1000, slow_consumer_timeout=0)
+    async with step(bursts).stream(None, limits=limits) as chunks:
+        await trio.sleep(1)
+        for _ in range(7):
+            await anext(chunks)
+        await trio.sleep(5)
+        assert len([chunk async for chunk in chunks]) == 9
+
+
+async def test_transform_closes_an_input_that_no_step_reads():
+    async def deaf(chunks):
+        yield 0
+
+    source = Endless()
+    await anext(started := source(None))
+    async with step(deaf).transform(started) as chunks:
+        assert [chunk async for chunk in chunks] == [0]
+    assert started.ag_frame is None
+
+
+async def test_a_branch_that_never_waits_is_stopped_by_the_failure_of_another():
+    woken, made = trio.Event(), []
+
+    async def floods(chunks):
+        await woken.wait()
+        for number in range(10_000):
+            made.append(number)
+            yield number
+
+    async def fails(chunks):
+        async for _ in chunks:
+            woken.set()
+            yield 1 / 0
+
+    async def source():
+        await wait_all_tasks_blocked()
+        yield 1
+
+    with pytest.raises(ZeroDivisionError):
+        async with (parallel(x=floods, y=fails) | parallel(z=same)).transform(source()):
+            pass
+    assert len(made) < 1000

@@ -268,3 +268,39 @@ async def test_they_do_not_share_the_context_of_the_step_before():
 @pytest.mark.parametrize("link", [step(same), step(spelled)])
 async def test_a_long_chain_does_not_exhaust_the_stack(link):
     assert await functools.reduce(lambda a, b: a | b, [link] * 1100).invoke([1]) == [1]
+
+
+async def test_nor_does_a_long_chain_of_forks():
+    async def unwrap(chunks):
+        async for chunk in chunks:
+            yield chunk["x"]
+
+    chain = functools.reduce(lambda a, b: a | b, [parallel(x=unwrap)] * 300)
+    assert await chain.invoke({"x": 1}) == {"x": 1}
+
+
+async def test_a_proxy_is_not_taken_for_the_generator_that_it_wraps(autojump_clock):
+    class Throttled:
+        """Like the decorators of wrapt, it passes for the function, `__code__` and all."""
+
+        def __getattr__(self, name):
+            return getattr(same, name)
+
+        async def __call__(self, chunks):
+            async for chunk in same(chunks):
+                await trio.sleep(1)
+                yield chunk
+
+    with trio.fail_after(10):
+        assert await step(Throttled()).invoke(1) == 1
+
+
+async def test_an_error_is_not_chained_to_the_end_of_the_step_before():
+    async def breaks_last(chunks):
+        async for chunk in chunks:
+            yield chunk
+        raise ZeroDivisionError
+
+    with pytest.raises(ZeroDivisionError) as caught:
+        await (step(spelled) | breaks_last).invoke([1])
+    assert caught.value.__context__ is None

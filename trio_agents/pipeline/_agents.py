@@ -105,20 +105,22 @@ def agent_flow(agent: Agent, *, output: object = str, **fixed: Unpack[CallOption
         if output is not str:
             out.put((await agent.run(prompt, output=output, **options)).output)
             return
-        if out.only_summed and call.channel is None:  # Streaming would cost, and gain nothing.
+        if out.only_summed:  # Streaming would cost, and gain nothing.
             turn = (await agent.run(prompt, **options)).messages
             out.put("".join([said.text for said in turn if isinstance(said, AssistantMessage)]))
             return
-        piece = None
+        silent = True
         async with agent.stream_text(prompt, **options) as pieces:
             with trio.CancelScope() as reading:
-                # Later steps have used its text, so what it did stands or falls with them.
-                out.when_abandoned(reading.cancel)
                 async for piece in pieces:
+                    if silent:
+                        # Later steps now use its text, so what it did stands or falls with them.
+                        out.when_abandoned(reading.cancel)
+                        silent = False
                     if out.put(piece):
                         await out.room()
             await pieces.finish()
-        if piece is None:
+        if silent:
             out.put("")
 
     return TakingWhole(flow)

@@ -41,7 +41,7 @@ class Waiters(list[lowlevel.Task]):
 class Sink(ABC):
     """A writer puts first and waits afterwards, so cancelling its wait loses no chunk."""
 
-    only_summed = False  # Nobody looks at a chunk until all have come.
+    only_summed = False  # Nobody looks at a chunk until all have come, or leaves before.
 
     def __init__(self) -> None:
         self.abandoned = False
@@ -85,9 +85,9 @@ class Pipe(Sink):
         self._capacity = min(CAPACITY, call.limits.buffer)
         self._max_weight = call.limits.buffer_bytes
         self._waiting: deque[Any] = deque()
+        self._weights: deque[int] = deque()
         self._weight = self._puts = 0
-        # The reader's batch is what waited when it last looked. It weighs the same until all read.
-        self.left_in_batch = self._batch_weight = 0
+        self.left_in_batch = 0  # The reader's batch is what waited when it last looked.
         self._readers, self._writers = Waiters(), Waiters()
         self._closed = False
 
@@ -97,7 +97,8 @@ class Pipe(Sink):
         if self.abandoned:
             return True
         self._waiting.append(chunk)
-        self._weight += len(chunk) if type(chunk) is str else weight(chunk)
+        self._weights.append(size := len(chunk) if type(chunk) is str else weight(chunk))
+        self._weight += size
         self._puts += 1
         if self._readers:
             self._readers.wake()
@@ -117,7 +118,7 @@ class Pipe(Sink):
         # The newest chunk does not count: it stands for the one in the writer's hand.
         while len(self._waiting) > 1 and (
             len(self._waiting) > self._capacity
-            or self._weight - weight(self._waiting[-1]) >= self._max_weight
+            or self._weight - self._weights[-1] >= self._max_weight
         ):
             await self._wait_for_reader()
 
@@ -155,11 +156,8 @@ class Pipe(Sink):
         return True
 
     def take(self) -> Any:
-        if not self.left_in_batch:
-            self.left_in_batch, self._batch_weight = len(self._waiting), self._weight
-        self.left_in_batch -= 1
-        if not self.left_in_batch:
-            self._weight -= self._batch_weight
+        self.left_in_batch = (self.left_in_batch or len(self._waiting)) - 1
+        self._weight -= self._weights.popleft()
         if self._writers:
             self._writers.wake()
         return self._waiting.popleft()

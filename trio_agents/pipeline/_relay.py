@@ -4,7 +4,7 @@ import dis
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Sequence
 from contextvars import copy_context
-from types import coroutine
+from types import FunctionType, MethodType, coroutine
 from typing import Any, TypeAlias
 
 from trio.lowlevel import disable_ki_protection, enable_ki_protection
@@ -21,8 +21,12 @@ def is_converter(function: Callable[..., Any]) -> bool:
     Such a one has no `await`, `with` or `try`, so it holds no cancel scope and catches no other
     step's error, and it uses its parameter for all of its `async for` loops and for nothing else.
     """
-    code, position = getattr(function, "__code__", None), int(inspect.ismethod(function))
-    if not (code and code.co_flags & inspect.CO_ASYNC_GENERATOR and code.co_argcount > position):
+    # Not `isinstance`: a proxy passes for the function that it wraps, but runs other code.
+    defined, position = (function.__func__, 1) if type(function) is MethodType else (function, 0)
+    if type(defined) is not FunctionType:
+        return False
+    code = defined.__code__
+    if not (code.co_flags & inspect.CO_ASYNC_GENERATOR and code.co_argcount > position):
         return False
     name, ops = code.co_varnames[position], list(dis.get_instructions(code))
     if any(op.opname in ("GET_AWAITABLE", "PUSH_EXC_INFO") for op in ops):
@@ -97,14 +101,18 @@ class Relay(Pipe):
         self._needs_input = self._needs_room = False
         try:
             self._context.run(self._send, value)
+        except (StopIteration, _CutOff):
+            pass
         except BaseException as error:
-            if not isinstance(error, StopIteration | _CutOff):
-                self._call.fail_in_order(error)
-            self._needs_input = self._needs_room = False
-            self.abandon()
-            self._out.close()
-        if self._needs_room and not had_task:
-            self._call.start_task(self._go_on_as_room_comes, "relay")
+            self._call.fail_in_order(error)
+        else:
+            if self._needs_room and not had_task:
+                self._call.start_task(self._go_on_as_room_comes, "relay")
+            return
+        # This runs the later steps. In a handler, their errors would be chained to what it caught.
+        self._needs_input = self._needs_room = False
+        self.abandon()
+        self._out.close()
 
     async def _go_on_as_room_comes(self) -> None:
         while self._needs_room:

@@ -138,7 +138,7 @@ class PipelineCall(Call[Any]):
         """Run a flow until it ends, its reader leaves, or its input ends in a failure."""
         scope = trio.CancelScope()
         source = Pipe(self, on_failure=scope.cancel)
-        source.only_summed = isinstance(flow, TakingWhole)
+        source.only_summed = out.only_summed and isinstance(flow, TakingWhole)
         work = partial(flow, self, source, out)
         self.start_task(partial(self._write, work, out, scope, source), name)
         return source
@@ -169,7 +169,8 @@ class PipelineCall(Call[Any]):
         out.when_abandoned(scope.cancel)
         try:
             with scope:
-                await checkpoint_if_cancelled()
+                if source is not None:  # A feed always starts, as it must close its generator.
+                    await checkpoint_if_cancelled()
                 await _interruptible(work)
         except BaseException as error:
             self.fail_in_order(error)

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from attrs import frozen
+from trio.lowlevel import checkpoint
 
 from ._chunks import Keyed
-from ._functions import Converting
-from ._pipe import Sink
+from ._functions import Converting, pour
+from ._pipe import Pipe, Sink
 from ._relay import Converter, Relay
 from ._run import Flow, PipelineCall
 
@@ -42,7 +43,10 @@ def connect(stages: Sequence[Stage], call: PipelineCall, out: Sink) -> Sink:
             continue
         out, converters = _through(converters, call, out), []
         if isinstance(work, Branching):
+            if without_task >= _MOST_WITHOUT_TASK:
+                out, without_task = call.start(_pass_on, out, names[0]), 0
             out = _Fork(call, work.branches, out)
+            without_task += max(map(len, work.branches.values()))
         else:
             out, without_task = call.start(work, out, names[0]), 0
     return _through(converters, call, out)
@@ -50,6 +54,10 @@ def connect(stages: Sequence[Stage], call: PipelineCall, out: Sink) -> Sink:
 
 def _through(converters: Sequence[Converter], call: PipelineCall, out: Sink) -> Sink:
     return Relay(call, converters, out) if converters else out
+
+
+async def _pass_on(call: PipelineCall, source: Pipe, out: Sink) -> None:
+    await pour(source, out)
 
 
 async def _watched(
@@ -83,6 +91,8 @@ class _Fork(Sink):
         return bool(self._full) or self.abandoned
 
     async def room(self) -> None:
+        if not self._inputs:  # A writer that comes after `close` must hear that it is cancelled.
+            await checkpoint()
         for sink in self._full or self._inputs:
             await sink.room()
 
