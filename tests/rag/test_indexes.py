@@ -1,7 +1,10 @@
 """The contract of every index, then what the durable ones add."""
 
 import shutil
+import signal
 import sqlite3
+import subprocess
+import sys
 import threading
 from contextlib import closing
 from pathlib import Path
@@ -344,6 +347,79 @@ async def test_only_a_small_index_in_memory_is_searched_on_the_loop(index, monke
     await index.upsert([Content("word " * 100_000)])
     assert (await index.search("refunds"))[0].id == "a"
     assert on_loop == [True, False]
+
+
+@pytest.mark.parametrize("new_index", ["memory"], indirect=True)
+async def test_a_large_upsert_to_a_small_index_stays_off_the_loop(index):
+    await index.upsert(PASSAGES)
+    threads = set()
+    index._tables.connection.set_trace_callback(lambda _: threads.add(threading.current_thread()))
+    await index.upsert(Content(f"passage {n}") for n in range(100))
+    assert threads
+    assert threading.main_thread() not in threads
+
+
+@pytest.mark.parametrize("new_index", ["memory"], indirect=True)
+def test_ctrl_c_is_not_lost_in_a_search_on_the_loop(new_index, monkeypatch):
+    monkeypatch.setattr("trio_agents.rag._sqlite._STEPS_BETWEEN_CHECKS", 1)
+    signals = [signal.SIGINT]
+
+    def interrupt():
+        if signals:
+            signal.raise_signal(signals.pop())
+
+    async def main():
+        async with new_index() as index:
+            await index.upsert(PASSAGES)
+            monkeypatch.setattr(trio.from_thread, "check_cancelled", interrupt)
+            await index.search("refunds")
+
+    with pytest.raises(KeyboardInterrupt):
+        trio.run(main)
+
+
+@every_index
+async def test_several_trio_threads_may_share_an_index(index):
+    async def write_and_search(id):
+        with trio.fail_after(30):
+            await index.upsert([Content(f"passage {id}", id=id, metadata={"own": id})])
+            for _ in range(5):
+                assert [it.id for it in await index.search("passage", where={"own": id})] == [id]
+
+    async def crowd(name):
+        async with trio.open_nursery() as nursery:
+            for number in range(6):
+                nursery.start_soon(write_and_search, f"{name}{number}")
+
+    async with trio.open_nursery() as nursery:
+        for name in "ab":
+            nursery.start_soon(trio.to_thread.run_sync, trio.run, crowd, name)
+    assert len(await everything(index)) == 12
+
+
+FORKING = """
+import os, sys, trio
+from tests.rag.helpers import WordEmbedder
+from trio_agents.rag import Content, PostgresIndex
+
+async def search(tenant):
+    with trio.fail_after(20):
+        for _ in range(50):
+            assert [it.id for it in await index.search("text", where={"of": tenant})] == [tenant]
+    await index.aclose()
+
+index = PostgresIndex(sys.argv[1], WordEmbedder())
+trio.run(index.upsert, [Content("text", id=it, metadata={"of": it}) for it in "ab"])
+child = os.fork()
+trio.run(search, "a" if child else "b")
+sys.exit(child and os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+
+
+@postgres
+def test_forked_workers_do_not_get_each_others_passages(new_index, postgres_dsn):
+    root = Path(__file__).parents[2]
+    subprocess.run([sys.executable, "-c", FORKING, postgres_dsn], cwd=root, check=True, timeout=60)
 
 
 def test_ascii_text_gives_the_terms_of_any_other():

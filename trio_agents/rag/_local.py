@@ -10,7 +10,7 @@ import trio
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.listening import observed
 from .._vocabulary.results import Content
-from ._concurrency import gather
+from ._concurrency import Limiters, gather
 from ._embedding import TokenLimit, best_scored, searchable_text
 from ._retrieval import require_positive
 from ._stages import shortened
@@ -34,8 +34,7 @@ class _LocalModel:
         require_positive(threads=threads)
         self._model = os.fspath(name)
         self._threads = threads or min(os.cpu_count() or 1, 8)
-        self._limiter = trio.CapacityLimiter(self._threads)
-        self._loading = trio.Lock()
+        self._working, self._loading = Limiters(self._threads), Limiters(1)
         self._encoder: Encoder | None = None
 
     def __repr__(self) -> str:
@@ -51,7 +50,7 @@ class _LocalModel:
 
     async def _loaded(self) -> "Encoder":
         if self._encoder is None:
-            async with self._loading:
+            async with self._loading.here():
                 # A download cannot be interrupted. If it is left, it only fills the cache.
                 self._encoder = self._encoder or await trio.to_thread.run_sync(
                     _load, self._model, abandon_on_cancel=True
@@ -73,7 +72,7 @@ class _LocalModel:
         with observed(kind, self._model):
             encoder = await self._loaded()
             jobs = [
-                partial(trio.to_thread.run_sync, work, start, limiter=self._limiter)
+                partial(trio.to_thread.run_sync, work, start, limiter=self._working.here())
                 for start in range(0, len(texts), _TEXTS_PER_JOB)
             ]
             return [result for batch in await gather(jobs, self._threads) for result in batch]

@@ -3,9 +3,11 @@
 A search costs less than a hop to a thread does, so the loop sends it itself, through libpq.
 """
 
+import os
 import re
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
@@ -16,6 +18,7 @@ import trio
 from .._vocabulary.errors import DefinitionError, StoreError
 from .._vocabulary.extras import needs_extra
 from ..stores._postgres import connection_settings
+from ._concurrency import Limiters
 from ._embedding import Embedder
 from ._index import Hit, Index, Search, Tables
 from ._postgres_tables import PostgresTables
@@ -81,7 +84,7 @@ async def _ask(connection: "psycopg.Connection[Any]", statements: str) -> list[A
             with trio.move_on_after(_STOP_SECONDS, shield=True), suppress(psycopg.Error):
                 cancel = partial(connection.cancel_safe, timeout=_STOP_SECONDS)
                 while connection.pgconn.transaction_status == pq.TransactionStatus.ACTIVE:
-                    await trio.to_thread.run_sync(cancel)
+                    await trio.to_thread.run_sync(cancel, abandon_on_cancel=True)
                     with trio.move_on_after(0.01):
                         await _last_result(connection)
         finally:
@@ -95,7 +98,7 @@ async def _ask(connection: "psycopg.Connection[Any]", statements: str) -> list[A
 class PostgresIndex(Index):
     """An index in the tables `{name}_passages` and `{name}_settings`, on pgvector 0.8 or later.
 
-    At most `connections` are open at once. `create=False` makes no new index.
+    Each Trio thread uses at most `connections` at once. `create=False` makes no new index.
     """
 
     def __init__(
@@ -113,8 +116,13 @@ class PostgresIndex(Index):
             raise DefinitionError("an index's name is up to 40 of a-z, 0-9 and _, a letter first")
         self._settings = connection_settings(dsn)
         self._name = name
-        self._slots = trio.CapacityLimiter(connections)
-        self._idle: list[psycopg.Connection[Any]] = []
+        self._slots = Limiters(connections)
+        self._idle_by_process: defaultdict[int, list[psycopg.Connection[Any]]] = defaultdict(list)
+
+    @property
+    def _idle(self) -> list["psycopg.Connection[Any]"]:
+        # A forked child that shared a socket would read another tenant's passages.
+        return self._idle_by_process[os.getpid()]
 
     def __repr__(self) -> str:
         return f"PostgresIndex({self._settings.get('dbname', '')!r}, name={self._name!r})"
@@ -163,7 +171,7 @@ class PostgresIndex(Index):
 
     async def _transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
         transaction = _Transaction()
-        async with self._slots:
+        async with self._slots.here():
             try:
                 return await trio.to_thread.run_sync(
                     self._run, transaction, work, write, abandon_on_cancel=True
@@ -175,7 +183,7 @@ class PostgresIndex(Index):
                         await trio.to_thread.run_sync(transaction.stop, abandon_on_cancel=True)
 
     async def _search(self, search: Search) -> Sequence[Hit]:
-        async with self._slots:
+        async with self._slots.here():
             # With no idle connection, or after an error, a thread connects and says what is wrong.
             with suppress(IndexError, psycopg.Error):
                 connection = self._idle.pop()

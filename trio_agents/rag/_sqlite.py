@@ -2,9 +2,11 @@
 
 import os
 import sqlite3
+import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -12,8 +14,9 @@ import trio
 
 from .._vocabulary.errors import FormatError, StoreError
 from ..stores._sqlite import create_private
+from ._concurrency import Limiters
 from ._embedding import Embedder
-from ._index import Index, Tables
+from ._index import Hit, Index, Search, Tables
 from ._sqlite_tables import SQLiteTables
 
 T = TypeVar("T")
@@ -40,7 +43,8 @@ class _OnSQLite(Index):
         super().__init__(embedder, create=create)
         self._address = address
         self._tables: SQLiteTables | None = None
-        self._turn = trio.CapacityLimiter(1)
+        self._turn = Limiters(1)
+        self._lock = threading.Lock()  # Held by whichever thread is using the tables.
 
     def _connect(self) -> sqlite3.Connection:
         return sqlite3.connect(
@@ -71,14 +75,22 @@ class _OnSQLite(Index):
                 connection.rollback()
                 connection.set_progress_handler(_is_cancelled, _STEPS_BETWEEN_CHECKS)
 
-    async def _start(self, work: Callable[[Tables], T], write: bool) -> T:
-        return await trio.to_thread.run_sync(self._attempt, work, write, limiter=self._turn)
+    async def _in_thread(self, function: Callable[[], T]) -> T:
+        def locked() -> T:
+            while not self._lock.acquire(timeout=_RETRY_SECONDS):
+                trio.from_thread.check_cancelled()
+            try:
+                return function()
+            finally:
+                self._lock.release()
+
+        return await trio.to_thread.run_sync(locked, limiter=self._turn.here())
 
     async def _transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
         patience = _LOCK_SECONDS
         while True:
             try:
-                return await self._start(work, write)
+                return await self._in_thread(partial(self._attempt, work, write))
             except sqlite3.Error as error:
                 code = getattr(error, "sqlite_errorcode", 0) & 0xFF
                 if code in (sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_CORRUPT):
@@ -96,7 +108,7 @@ class _OnSQLite(Index):
             self._tables, self._ready, self._dimensions = None, False, None
 
         with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(close, limiter=self._turn)
+            await self._in_thread(close)
 
 
 class SQLiteIndex(_OnSQLite):
@@ -134,12 +146,18 @@ class MemoryIndex(_OnSQLite):
             self._small = self._connected().size() <= _SMALL_BYTES
         return result
 
-    async def _start(self, work: Callable[[Tables], T], write: bool) -> T:
-        if not write:
-            await trio.lowlevel.checkpoint()
-            if self._small and self._tables is not None and not self._turn.borrowed_tokens:
-                return work(self._tables)
-        return await super()._start(work, write)
+    @trio.lowlevel.enable_ki_protection  # SQLite would swallow a Ctrl-C in `_is_cancelled`.
+    async def _search(self, search: Search) -> Sequence[Hit]:
+        await trio.lowlevel.checkpoint()
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._small and self._tables is not None:
+                    return self._tables.search(search)
+            except sqlite3.Error:
+                pass  # The thread will say what is wrong.
+            finally:
+                self._lock.release()
+        return await super()._search(search)
 
     def __repr__(self) -> str:
         return "MemoryIndex()"
