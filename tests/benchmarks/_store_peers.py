@@ -52,7 +52,7 @@ async def trio_agents(place, url, job):
 
 
 @asynccontextmanager
-async def langgraph(place, url, job):
+async def langgraph(place, url, job, durability="exit"):
     """With `durability="exit"`, its cheapest, which stores nothing until the call ends."""
     from langchain.agents import create_agent
     from langchain_openai import ChatOpenAI
@@ -70,9 +70,11 @@ async def langgraph(place, url, job):
         image = job.image and [{"type": "image_url", "image_url": {"url": job.picture_url}}]
         question = {"messages": [("user", image or "go")]}
         if not job.streamed:
-            state = await agent.ainvoke(question, config(id), durability="exit")
+            state = await agent.ainvoke(question, config(id), durability=durability)
             return state["messages"][-1].text
-        messages = agent.astream(question, config(id), stream_mode="messages", durability="exit")
+        messages = agent.astream(
+            question, config(id), stream_mode="messages", durability=durability
+        )
         return "".join([message.text async for message, _ in messages if message.type != "tool"])
 
     async def count(id):

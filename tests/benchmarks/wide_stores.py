@@ -1,6 +1,6 @@
 """wide.py's jobs in a stored conversation.
 
-python wide_stores.py peers|floor|growth|temporal [WORD ...]
+python wide_stores.py peers|journaled|floor|growth|temporal [WORD ...]
 
 Words pick stores (memory, SQLite, PostgreSQL) and jobs. Times are the client's CPU, in ms.
 It needs the repository on PYTHONPATH, PostgreSQL and `temporal` on PATH, wide.py's peers, and:
@@ -21,7 +21,7 @@ from functools import cache, partial
 import trio
 from _chat_server import ANSWER, running
 from _cpu import cpu_seconds
-from _store_peers import PEERS, trio_agents
+from _store_peers import PEERS, langgraph, trio_agents
 from wide import JOBS
 
 from tests.durable.world import Place
@@ -76,6 +76,16 @@ def peers(url, store, name, size, job, times):
     ours, theirs = (min(tried[it], again[it]) for it in again)
     print(f"| {store} | {name} | {ours * 1000:.2f} | {theirs * 1000:.1f} ({best}) |", end="")
     print(f" {theirs / ours:.1f} |")
+
+
+def journaled(url, store, name, size, job, times):
+    """Beside the one peer that can also store each step before the next."""
+    if store == "memory" or size not in ("image", "result"):
+        return
+    libraries = {"trio_agents": trio_agents, "langgraph": partial(langgraph, durability="sync")}
+    timed = {k: partial(talking, it, new_place(store), url, job, 5) for k, it in libraries.items()}
+    ours, theirs = cpu_seconds(timed, times=5).values()
+    print(f"| {store} | {name} | {ours * 1000:.1f} | {theirs * 1000:.1f} | {theirs / ours:.1f} |")
 
 
 @asynccontextmanager
@@ -175,6 +185,7 @@ def temporal(url, store, name, size, job, times):
 
 TABLES = {
     "peers": (peers, ["Store", "Job", "ms", "Cheapest peer", "Ratio"]),
+    "journaled": (journaled, ["Store", "Job", "ms", "LangGraph, sync", "Ratio"]),
     "floor": (floor, ["Store", "Job", "ms", "On MemoryStore", "One bare INSERT"]),
     "growth": (growth, ["Store", "Input", "Time", "Memory"]),
     "temporal": (temporal, ["Job", "ms", "pydantic-ai", "Ratio"]),
