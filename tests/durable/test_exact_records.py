@@ -17,11 +17,13 @@ from trio_agents import (
     Limits,
     ModelError,
     Park,
+    StoreError,
     UserMessage,
     tool,
 )
 from trio_agents._runtime.journal.files import Files
 from trio_agents._runtime.journal.flushes import Flushes
+from trio_agents.events import ToolCompensated
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
 BOOK, PAY = tool_call("book", item="a"), tool_call("pay")
@@ -160,3 +162,50 @@ async def test_one_write_of_a_journal_ends_before_the_next_starts(autojump_clock
             nursery.start_soon(flushes.share, write)
             await trio.sleep(1)
     assert starts == [0, 10]
+
+
+async def test_an_undo_is_on_record_by_the_time_that_the_reader_hears_of_it(file):
+    async def read():
+        async with agent.stream("go", call_id="id") as events:
+            async for event in events:
+                if type(event) is ToolCompensated:
+                    seen.extend(await tool_states(store))
+
+    seen = []
+    async with file.store() as store:
+        agent = Agent(by_round(BOOK, ModelError("down")), tools=[Ledger().book], store=store)
+        with pytest.raises(ModelError):
+            await read()
+    assert seen == [("book", "undone")]
+
+
+async def test_a_call_with_no_id_can_park_at_its_first_tool(file):
+    async with file.store() as store:
+        agent = Agent(by_round(PAY, "ok"), tools=[pay], store=store, approver=park)
+        id = (await parked(agent, call_id=None)).call_id
+        assert (await agent.resume(id, Allow())).output == "ok"
+
+
+async def test_a_record_belongs_to_its_outermost_agent(file):
+    async with file.store() as store:
+        inner = Agent(by_round(BOOK, "ok"), name="inner", tools=[Ledger().book]).as_tool()
+        model = by_round(tool_call("inner", task="x"), PAY)
+        outer = Agent(model, name="outer", tools=[inner, pay], store=store, approver=park)
+        await parked(outer, call_id=None)
+        assert [record.agent for record in await Calls(store).list()] == ["outer"]
+
+
+async def test_a_write_gets_the_whole_timeout_unless_the_one_before_it_failed(file):
+    async def third_fails(change, seconds, **options):
+        waits.append(seconds)
+        if len(waits) == 3:
+            raise StoreError("full")
+        return await write(change, seconds, **options)
+
+    waits = []
+    async with file.store() as store:
+        writer, tools = store.database.writer, [Ledger().book]
+        write, writer.write = writer.write, third_fails
+        with pytest.raises(StoreError, match="full"):
+            await Agent(by_round(BOOK, BOOK), tools=tools, store=store).run("go")
+    assert waits[:5] == [30, 30, 30, 1, 30]

@@ -6,7 +6,7 @@ import trio
 from tests.durable.test_exact_records import BOOK, PAY, Remains, park, parked, pay, skip_time
 from tests.durable.world import by_round, die_during
 from tests.support.trips import Ledger, statuses
-from trio_agents import Agent, Calls, FormatError, Listener, UsageError
+from trio_agents import Agent, Calls, FormatError, Listener, UsageError, tool
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
 HI = ScriptedModel("hi", repeat=True)
@@ -198,8 +198,9 @@ async def test_a_worker_that_undoes_a_conversations_call_is_waited_for(file, mon
         nursery.start_soon(Agent(HI, tools=tools, store=other).recover)
         await started.wait()
         model = ScriptedModel("hi")
-        with trio.fail_after(10):
+        with trio.move_on_after(10):
             await Agent(model, store=store).run("go", conversation="c")
+        may_end.set()
     assert statuses(model.requests[0].messages) == ["undone"]
 
 
@@ -214,3 +215,73 @@ async def test_an_exit_during_a_recovery_does_not_say_that_the_call_committed(fi
         with pytest.raises(SystemExit) as caught:
             await Agent(HI, tools=[ledger.book], store=store).recover()
     assert "committed" not in str(getattr(caught.value, "__notes__", ""))
+
+
+async def test_a_dead_calls_effects_are_undone_in_reverse_of_the_order_they_ended_in(file):
+    @tool
+    async def book(item: str) -> str:
+        if item == "a":
+            await b_ended.wait()
+        return item
+
+    @book.compensate
+    async def unbook(result: str) -> None:
+        undone.append(result)
+
+    class Ends(Listener):
+        def on_tool_end(self, invocation, execution):
+            b_ended.set()
+
+    remains, b_ended, undone = Remains(file), trio.Event(), []
+    model = by_round([BOOK, tool_call("book", item="b")], remains.then("ok"))
+    async with file.store() as store:
+        await Agent(model, tools=[book], store=store, listeners=[Ends()]).run("go")
+    async with remains.store() as store:
+        await Agent(HI, tools=[book], store=store).recover()
+    assert undone == ["a", "b"]
+
+
+async def test_another_compensator_of_the_same_module_is_not_taken_for_the_one_on_record(file):
+    @tool
+    async def book(item: str) -> str:
+        return item
+
+    async def other(result: str) -> None:
+        undone.append(result)
+
+    undone, remains, changed = [], Remains(file), tool(book.function)
+    book.compensate(lambda result: None)
+    changed.compensate(other)
+    async with file.store() as store:
+        await Agent(by_round(BOOK, remains.then("ok")), tools=[book], store=store).run("go")
+    async with remains.store() as store:
+        report = await Agent(HI, tools=[changed], store=store).recover()
+    assert (len(report.unsettled), undone) == (1, [])
+
+
+async def test_a_result_gets_the_type_that_only_its_compensator_names(file):
+    @tool
+    async def book(item: str):
+        return {7: b"seat"}
+
+    @book.compensate
+    async def unbook(result: dict[int, bytes]) -> None:
+        undone.append(result)
+
+    undone, remains = [], Remains(file)
+    async with file.store() as store:
+        await Agent(by_round(BOOK, remains.then("ok")), tools=[book], store=store).run("go")
+    async with remains.store() as store:
+        await Agent(HI, tools=[book], store=store).recover()
+    assert undone == [{7: b"seat"}]
+
+
+async def test_a_call_that_parked_and_expired_is_undone_by_the_next_call(file, monkeypatch):
+    ledger = Ledger()
+    async with file.store() as store:
+        model = ScriptedModel(BOOK, PAY, "hi")
+        agent = Agent(model, tools=[ledger.book, pay], store=store, approver=park)
+        await parked(agent)
+        skip_time(monkeypatch, 8 * 86_400)
+        await agent.run("go")
+    assert ledger.undone == ["a"]
