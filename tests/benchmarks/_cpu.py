@@ -21,10 +21,13 @@ async def _seconds(contestant, times):
     async with contestant() as job:
         await job()
         gc.collect()
+        gc.freeze()  # Or each contestant would pay for walking the others' imports.
         start = time.process_time()
         for _ in range(times):
             await job()
-        return (time.process_time() - start) / times
+        seconds = time.process_time() - start
+        gc.unfreeze()
+        return seconds / times
 
 
 def cpu_seconds(contestants, *, times=1, repeat=3):
