@@ -3,9 +3,10 @@
 import pytest
 import trio
 
-from tests.durable.test_exact_records import PAY, park, parked
+from tests.durable.test_exact_records import BOOK, PAY, Remains, park, parked
 from tests.durable.test_exact_recovery import at_a_pause
 from tests.durable.world import booking, by_round
+from tests.support.trips import Ledger
 from trio_agents import Agent, Allow, ModelError, UsageError, tool
 from trio_agents.testing import ScriptedModel, tool_call
 
@@ -108,3 +109,39 @@ async def test_an_inner_call_that_outlives_its_outer_call_does_not_hold_its_id(f
             ended.set()
         with trio.fail_after(10):
             assert await answer(inner) == "hi"
+
+
+async def test_an_inner_call_that_outlives_its_outer_call_and_fails_is_undone(file):
+    async def wait() -> str:
+        booked.set()
+        await ended.wait()
+        raise OSError("down")
+
+    async def fail():
+        with pytest.raises(OSError, match="down"):
+            await inner.run("go")
+
+    async def start():
+        nursery.start_soon(fail)
+        await booked.wait()
+
+    ledger, booked, ended = Ledger(), trio.Event(), trio.Event()
+    inner = Agent(by_round(BOOK, tool_call("wait")), tools=[ledger.book, wait])
+    async with file.store() as store, trio.open_nursery() as nursery:
+        await around(start, store).run("go", call_id="id")
+        ended.set()
+    assert ledger.undone == ["a"]
+
+
+async def test_a_shared_record_is_that_of_the_first_agent_that_runs_a_tool(file):
+    async def work():
+        await Agent(ScriptedModel("hi"), name="greeter", store=store).run("go")
+        model = by_round(BOOK, remains.then("ok"))
+        await Agent(model, name="booker", tools=[Ledger().book], store=store).run("go")
+
+    remains, ledger = Remains(file), Ledger()
+    async with file.store() as store:
+        await around(work, None).run("go")
+    async with remains.store() as store:
+        await Agent(ScriptedModel(), name="booker", tools=[ledger.book], store=store).recover()
+    assert ledger.undone == ["a"]

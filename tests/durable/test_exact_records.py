@@ -14,6 +14,7 @@ from trio_agents import (
     Allow,
     CallParkedError,
     Calls,
+    CompensationError,
     Limits,
     ModelError,
     Park,
@@ -186,15 +187,6 @@ async def test_a_call_with_no_id_can_park_at_its_first_tool(file):
         assert (await agent.resume(id, Allow())).output == "ok"
 
 
-async def test_a_record_belongs_to_its_outermost_agent(file):
-    async with file.store() as store:
-        inner = Agent(by_round(BOOK, "ok"), name="inner", tools=[Ledger().book]).as_tool()
-        model = by_round(tool_call("inner", task="x"), PAY)
-        outer = Agent(model, name="outer", tools=[inner, pay], store=store, approver=park)
-        await parked(outer, call_id=None)
-        assert [record.agent for record in await Calls(store).list()] == ["outer"]
-
-
 async def test_a_write_gets_the_whole_timeout_unless_the_one_before_it_failed(file):
     async def third_fails(change, seconds, **options):
         waits.append(seconds)
@@ -209,3 +201,26 @@ async def test_a_write_gets_the_whole_timeout_unless_the_one_before_it_failed(fi
         with pytest.raises(StoreError, match="full"):
             await Agent(by_round(BOOK, BOOK), tools=tools, store=store).run("go")
     assert waits[:5] == [30, 30, 30, 1, 30]
+
+
+async def test_a_tool_that_was_stopped_as_its_intent_was_written_is_on_record_as_not_run(file):
+    async def cancelling(change, seconds, **options):
+        if b'"item":"b"' in (change.steps or b""):
+            scope.cancel()
+        return await write(change, seconds, **options)
+
+    model, ledger = by_round(BOOK, tool_call("book", item="b")), Ledger(undo_fails=["a"])
+    async with file.store() as store:
+        write, store.database.writer.write = store.database.writer.write, cancelling
+        with pytest.raises(CompensationError), trio.CancelScope() as scope:
+            await Agent(model, tools=[ledger.book], store=store).run("go", call_id="id")
+        assert await tool_states(store) == [("book", "undo_failed"), ("book", "not_run")]
+
+
+async def test_a_record_with_no_fingerprint_can_park_again(file):
+    async with file.store() as store:
+        agent = Agent(by_round(PAY, PAY), tools=[pay], store=store, approver=park)
+        await parked(agent)
+        file.sql("UPDATE trio_agents_calls SET fingerprint = ''")
+        with pytest.raises(CallParkedError):
+            await agent.resume("id", Allow())

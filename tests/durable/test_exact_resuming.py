@@ -236,3 +236,25 @@ async def test_a_tool_that_ran_again_is_undone_once(file):
             with pytest.raises(ModelError):
                 await agent.run("go", call_id="id")
         assert undone == ["a"]
+
+
+async def test_text_that_grew_between_two_early_tools_is_kept_whole(file, monkeypatch):
+    @tool(read_only=True)
+    async def look() -> str:
+        model.gate.release()
+        await crashed.wait()
+        return "seen"
+
+    @tool(read_only=True)
+    async def crash() -> None:
+        remains.take()
+        crashed.set()
+
+    remains, crashed = Remains(file), trio.Event()
+    start = ChatChunk([ToolCallDelta(0, "{}", "x", "look"), "Then"])
+    model = Gated(monkeypatch, [start, GATE, " more.", tool_call("crash")], "lost")
+    async with file.store() as store:
+        await by_text(Agent(model, tools=[look, crash], store=store), "go", [], call_id="id")
+    async with remains.store() as store:
+        result = await Agent(ScriptedModel("ok"), store=store).resume("id")
+    assert said(result.messages) == "Then more.ok"
