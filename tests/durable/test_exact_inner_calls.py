@@ -145,3 +145,14 @@ async def test_a_shared_record_is_that_of_the_first_agent_that_runs_a_tool(file)
     async with remains.store() as store:
         await Agent(ScriptedModel(), name="booker", tools=[ledger.book], store=store).recover()
     assert ledger.undone == ["a"]
+
+
+async def test_an_inner_calls_conversation_on_another_store_is_freed(file):
+    async def talk(store):
+        return (await Agent(ScriptedModel("hi"), store=store).run("go", conversation="c")).output
+
+    async with file.store() as store, file.store() as other:
+        await around(lambda: talk(other), store).run("go")
+        with trio.fail_after(10):
+            await talk(store)
+        assert len(await store.read("c")) == 4

@@ -224,3 +224,36 @@ async def test_a_record_with_no_fingerprint_can_park_again(file):
         file.sql("UPDATE trio_agents_calls SET fingerprint = ''")
         with pytest.raises(CallParkedError):
             await agent.resume("id", Allow())
+
+
+def fail_once(store, when):
+    async def failing(change, seconds, **options):
+        if not when(change):
+            return await write(change, seconds, **options)
+        writer.write = write
+        raise StoreError("full")
+
+    writer = store.database.writer
+    write, writer.write = writer.write, failing
+
+
+async def test_a_step_that_was_not_written_goes_with_the_end_of_the_record(file):
+    async with file.store() as store:
+        fail_once(store, lambda change: b"undo_failed" in (change.steps or b""))
+        tools = [Ledger(undo_fails=["a"]).book]
+        agent = Agent(by_round(BOOK, ModelError("down")), tools=tools, store=store)
+        with pytest.raises(CompensationError):
+            await agent.run("go", call_id="id")
+        assert await tool_states(store) == [("book", "undo_failed")]
+
+
+async def test_an_undo_that_could_not_be_recorded_is_made_before_the_next_call(file):
+    ledger, model = Ledger(), ScriptedModel(BOOK, ModelError("down"), "hi")
+    async with file.store() as store:
+        fail_once(store, lambda change: change.row and change.row.state == "undoing")
+        agent = Agent(model, tools=[ledger.book], store=store)
+        with pytest.raises(CompensationError):
+            await agent.run("go", call_id="id")
+        assert ledger.undone == []
+        await agent.run("go")
+    assert ledger.undone == ["a"]
