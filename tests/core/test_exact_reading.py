@@ -31,6 +31,7 @@ async def plain() -> None:
 
 
 def test_limits_are_named_and_a_stream_that_was_not_entered_has_no_turn():
+    assert Limits(rounds=3).rounds == 3
     with pytest.raises(TypeError):
         Limits(3)
     assert Agent(ScriptedModel()).stream("go").messages == []
