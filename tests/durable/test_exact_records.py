@@ -14,6 +14,7 @@ from trio_agents import (
     Allow,
     CallParkedError,
     Calls,
+    CommitUnknownError,
     CompensationError,
     Limits,
     ModelError,
@@ -226,12 +227,12 @@ async def test_a_record_with_no_fingerprint_can_park_again(file):
             await agent.resume("id", Allow())
 
 
-def fail_once(store, when):
+def fail_once(store, when, error=StoreError):
     async def failing(change, seconds, **options):
         if not when(change):
             return await write(change, seconds, **options)
         writer.write = write
-        raise StoreError("full")
+        raise error("no reply")
 
     writer = store.database.writer
     write, writer.write = writer.write, failing
@@ -257,3 +258,13 @@ async def test_an_undo_that_could_not_be_recorded_is_made_before_the_next_call(f
         assert ledger.undone == []
         await agent.run("go")
     assert ledger.undone == ["a"]
+
+
+async def test_a_call_that_may_or_may_not_have_parked_can_be_resumed(file):
+    async with file.store() as store:
+        fail_once(store, lambda it: it.row and it.row.state == "parked", CommitUnknownError)
+        agent = Agent(by_round(PAY), tools=[pay], store=store, approver=park)
+        with pytest.raises((CallParkedError, CommitUnknownError)):
+            await agent.run("go", call_id="id")
+        with trio.fail_after(10):
+            await parked(agent)
