@@ -264,7 +264,7 @@ async def test_a_call_that_may_or_may_not_have_parked_can_be_resumed(file):
     async with file.store() as store:
         fail_once(store, lambda it: it.row and it.row.state == "parked", CommitUnknownError)
         agent = Agent(by_round(PAY), tools=[pay], store=store, approver=park)
-        with pytest.raises((CallParkedError, CommitUnknownError)):
+        with pytest.raises(CommitUnknownError):
             await agent.run("go", call_id="id")
         with trio.fail_after(10):
             await parked(agent)

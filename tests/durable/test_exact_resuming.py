@@ -258,3 +258,28 @@ async def test_text_that_grew_between_two_early_tools_is_kept_whole(file, monkey
     async with remains.store() as store:
         result = await Agent(ScriptedModel("ok"), store=store).resume("id")
     assert said(result.messages) == "Then more.ok"
+
+
+async def test_history_has_only_the_text_that_each_lifes_reader_got(file):
+    remains, read, crashed = Remains(file), trio.Event(), trio.Event()
+
+    async def mail() -> None:
+        await read.wait()
+
+    def crash(request):
+        remains.take()
+        crashed.set()
+        return "lost"
+
+    first, ids = ["Seen. ", "Never read", tool_call("mail")], {"call_id": "id", "conversation": "c"}
+    async with file.store() as store:
+        agent = Agent(by_round(first, crash), tools=[mail], store=store)
+        async with agent.stream_text("go", **ids) as pieces:
+            await anext(pieces)
+            read.set()
+            await crashed.wait()
+    async with remains.store() as store:
+        agent = Agent(by_round(first, ["Again", ModelError("down")]), tools=[mail], store=store)
+        with pytest.raises(ModelError):
+            await by_text(agent, "go", [], **ids)
+        assert said(await store.read("c")) == "Seen. Again"

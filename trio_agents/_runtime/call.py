@@ -144,6 +144,8 @@ class Call(Owner, Generic[T]):
             self.errors.append(error)
             if isinstance(error, errors.CommitUnknownError):
                 self.phase = "unknown"
+        if self.phase != "parked" and (parking := self.kept_journal.parking) in self.errors:
+            self.errors.remove(parking)
         self.open = False
         if self.phase in ("working", "deciding"):
             await self._roll_back()
@@ -201,8 +203,6 @@ class Call(Owner, Generic[T]):
     async def _roll_back(self) -> None:
         if not self.stopped:
             self.stop()
-        if (parking := self.kept_journal.parking) in self.errors:
-            self.errors.remove(parking)
         await self.undo(self.effects)
         for turn in self._all_turns():
             turn.kept = False

@@ -39,7 +39,8 @@ class Turn:
             return []
         messages: list[Message] = [self.prompt]
         for round in self._shown_rounds():
-            messages += _as_far_as_it_got(round, max(received - round.text_start, 0))
+            since = 0 if round.restored else received  # This reader got none of an earlier life.
+            messages += _as_far_as_it_got(round, max(since - round.text_start, 0))
         return messages
 
     def result(self, output: Any, finish_reason: FinishReason) -> Result[Any]:

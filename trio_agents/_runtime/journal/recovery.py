@@ -14,7 +14,7 @@ from attrs import evolve, field, frozen
 
 from ..._tools.toolbox import ToolSupply
 from ..._vocabulary import errors
-from ..._vocabulary.listening import Hooks, current_observer, logger
+from ..._vocabulary.listening import Hooks, logger
 from ..._vocabulary.results import Result
 from ...stores._database import Database, Entries, mender, pauses
 from ...stores._protocol import Journaling
@@ -261,7 +261,6 @@ class Recoverer:
 
         async def undo() -> None:
             current_owner.set(None)
-            current_observer.set(None)
             _recovering.set(True)
             call = Call(
                 work,

@@ -249,6 +249,5 @@ async def _stored_result(
             raise errors.OutputError(why, text) from None
     cast(Turn, call.turn).finished = messages
     if call.channel is not None:
-        call.channel.begin()
         await call.channel.send([text])
     return Result(output, usage, tuple(messages), reason, tuple(executions), tuple(sources))
