@@ -245,6 +245,7 @@ class _Writer:
                 more, body = not self._closed, narrator.take() or b": keep-alive\n\n"
                 self._room.unpark_all()
                 await self._send({"type": "http.response.body", "body": body, "more_body": more})
+                del body  # It may be large, and the next wait long.
                 if not more:
                     return
                 if was_flowing and not self._closed and narrator.size < _MAX_UNSENT:
