@@ -39,6 +39,16 @@ class Call(Owner, Generic[T]):
     delivered to the main task, so it cannot land in either.
     """
 
+    # What most calls change late or never. An object with over 30 attributes is larger and slower.
+    phase: Phase = "working"
+    over = False
+    attempt = 1
+    kept_journal = NO_JOURNAL
+    seat: Seat | None = None
+    result: Result[T] | None = None
+    _cancellation: trio.Cancelled | None = None
+    _asked_to: Literal["keep", "undo", None] = None
+
     def __init__(
         self,
         work: Callable[["Call[T]"], Awaitable[Result[T]]],
@@ -80,27 +90,19 @@ class Call(Owner, Generic[T]):
         )
         self.observer: Observer = Observer(self.invocation, hooks, outer)
 
-        # Where it is stored. A tree of calls has one journal, which the outermost call keeps and
-        # ends, even if it is on a plain store itself. `journal` is where its own tools go.
+        # Where it is stored. A tree of calls has one journal, which the outermost call ends as its
+        # `kept_journal`, even if it is on a plain store itself. `journal` is where its tools go.
         adopter = self._adopter()
         self.journal: BaseJournal = adopter.call.journal if adopter else NO_JOURNAL
-        self.kept_journal = NO_JOURNAL
-        self.attempt = 1
         self.turn: PendingTurn | None = None
-        self.seat: Seat | None = None
         self._reserved: list[Seat] = []
 
         # How it goes.
-        self.phase: Phase = "working"
-        self.over = False
         self.tool_calls = 0
-        self.result: Result[T] | None = None
         self.result_so_far: Callable[[], Result[Any]] | None = None
         self.memo = self.observer.memo
         self.errors: list[BaseException] = []
         self.unsettled: list[UnsettledEffect] = []
-        self._cancellation: trio.Cancelled | None = None
-        self._asked_to: Literal["keep", "undo", None] = None
         self._nursery: trio.Nursery | None = None
 
     @property
@@ -132,7 +134,7 @@ class Call(Owner, Generic[T]):
         current_observer.set(self.observer)
         self.observer.notify("on_call_start")
         if self.owner is not None:
-            self.owner.running.add(self)
+            self.owner.running[self] = None
             if self.owner.stopped:
                 self.stop()
         try:

@@ -18,15 +18,16 @@ class Owner:
     A compensator's owner does not `adopt`, so calls that it makes commit by themselves.
     """
 
+    _emptied: trio.Event | None = None
+
     def __init__(self, call: "Call[Any] | None", *, adopts: bool = True) -> None:
         self._call = call
         self.adopts = adopts
         self.effects: list[Effect] = []
         self.turns: list[PendingTurn] = []
-        self.running: set[Owner] = set()
+        self.running: dict[Owner, None] = {}
         self.open = True
         self.stopped = False
-        self._emptied: trio.Event | None = None
 
     @property
     def call(self) -> "Call[Any]":
@@ -40,7 +41,7 @@ class Owner:
             inner.stop()
 
     def inner_ended(self, inner: "Owner") -> None:
-        self.running.discard(inner)
+        self.running.pop(inner, None)
         if self._emptied is not None and not self.running:
             self._emptied.set()
 

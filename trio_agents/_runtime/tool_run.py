@@ -119,7 +119,7 @@ class ToolRun(Owner):
         await checkpoint_if_cancelled()
         await call.journal.before_tool(self, tool)
         previous = current_owner.set(self)
-        call.running.add(self)
+        call.running[self] = None
         try:
             self.result = await self._invoke(tool, arguments, context)
             self.returned = True
@@ -128,7 +128,7 @@ class ToolRun(Owner):
         current_owner.reset(previous)
         if self._thread is not None and not self.returned:
             await self.stop_inner_calls()  # An abandoned thread cannot hand on how they end.
-        call.running.discard(self)
+        del call.running[self]
         # Nothing can raise between the tool's end and this, so no effect can be lost.
         self._log_effects(tool, arguments, context)
         try:
