@@ -5,6 +5,7 @@ Each function takes the server's URL and a `Job`, and gives an async function th
 
 import base64
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ class Job:
             {"role": roles[n % 2], "content": f"Message {n}. " * 8} for n in range(self.messages)
         ]
 
-    @property
+    @cached_property
     def picture(self):
         return b"\x89PNG\r\n\x1a\n" + bytes(self.image)
 

@@ -32,6 +32,7 @@ from _peers import PEERS, Job
 from wide import JOBS
 
 SECONDS = 0.15  # A job is repeated until it has taken this much CPU.
+TRACED = 8  # Which copies of a large value are alive together depends on the order of tasks.
 
 
 def by_line(job, send, receive):
@@ -131,11 +132,12 @@ def served(client, contestant, url, job, *, memory=False, to_beat=math.inf):
         if (first := cpu(0)) > 2 * to_beat + 0.5:  # More than warming up could explain.
             return first, None
         taken = []
-        while len(taken) < edges.MOST_CALLS - 2 and sum(taken) < SECONDS:
+        while len(taken) < edges.MOST_CALLS - 1 - TRACED and sum(taken) < SECONDS:
             taken.append(cpu(len(taken) + 1))
         if memory:
             there(tracemalloc.start)
-            cpu(len(taken) + 1)
+            for number in range(TRACED):
+                cpu(len(taken) + 1 + number)
         return statistics.mean(taken), there(tracemalloc.get_traced_memory)[1]
 
 
