@@ -178,7 +178,8 @@ def main(args, folder):
                 tests = {name.rpartition("|")[0] for names in lines.values() for name in names}
             total += 1
             if mutant.name not in caught:
-                jobs.append((mutant, sorted(tests & seconds.keys(), key=seconds.get), seconds))
+                tests = tests & seconds.keys() or seconds.keys()
+                jobs.append((mutant, sorted(tests, key=seconds.get), seconds))
     survivors = 0
     with (
         multiprocessing.get_context("fork").Pool(args.jobs, start_worker, (copy, folder)) as pool,
