@@ -11,6 +11,7 @@ import socket
 import sys
 import tempfile
 from contextlib import asynccontextmanager, nullcontext
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -139,7 +140,7 @@ def tools_command(job, tally):
 def given(job, tools):
     """The job with these tools. Its image, if it has one, comes from the tool."""
     kind = type("Given", (_peers.Job,), {"functions": lambda *_: tools})
-    return kind(**vars(job) | {"image": 0})
+    return kind(**asdict(job) | {"image": 0})
 
 
 @asynccontextmanager
