@@ -4,6 +4,7 @@ import gc
 import os
 import statistics
 import time
+import tracemalloc
 
 import trio
 import uvloop
@@ -43,6 +44,17 @@ def cpu_seconds(contestants, *, times=1, repeat=3):
             else:
                 samples[name].append(uvloop.run(_seconds(contestant, times)))
     return {name: statistics.median(seconds) for name, seconds in samples.items()}
+
+
+async def peak_bytes(contestant):
+    """The most memory that Python holds for one job, after one to warm up."""
+    async with contestant as job:
+        await job()
+        tracemalloc.start()
+        await job()
+        _, most = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+    return most
 
 
 def report(title, seconds, scale, unit):

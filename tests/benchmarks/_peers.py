@@ -38,6 +38,12 @@ class Job:
     def picture_url(self):
         return "data:image/png;base64," + base64.b64encode(self.picture).decode()
 
+    def tenfold(self, size):
+        """A small job and a large one, with ten times its `size`. One of them is this one."""
+        amount = getattr(self, size)
+        large = amount if amount >= 10 else amount * 10
+        return replace(self, **{size: large // 10}), replace(self, **{size: large})
+
     def model(self, library, url):
         """The library's model, where the job is not on Chat Completions."""
 

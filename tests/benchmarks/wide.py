@@ -5,14 +5,12 @@ and `modes` runs each through every way into a call. They need uvloop, and `peer
 """
 
 import sys
-import tracemalloc
 from contextlib import nullcontext
-from dataclasses import replace
 from typing import Protocol
 
 import trio
 from _chat_server import ANSWER, running
-from _cpu import cpu_seconds
+from _cpu import cpu_seconds, peak_bytes
 from _peers import PEERS, Job, our_agent, trio_agents
 
 from trio_agents import EventStream, TextStream, TokenStream, UserMessage
@@ -57,19 +55,12 @@ def peers(url, name, size, job, times):
 
 
 def growth(url, name, size, job, times):
-    async def peak(job):
-        run = trio_agents(url, job)
-        await run()
-        tracemalloc.start()
-        await run()
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
+    def peak(job):
+        return trio.run(peak_bytes, nullcontext(trio_agents(url, job)))
 
-    large = job if getattr(job, size) >= 10 else replace(job, **{size: getattr(job, size) * 10})
-    small = replace(large, **{size: getattr(large, size) // 10})
+    small, large = job.tenfold(size)
     taken = cpu_ms({it: lambda it=it: trio_agents(url, it) for it in (small, large)}, times * 5)
-    memory = trio.run(peak, large) / trio.run(peak, small)
+    memory = peak(large) / peak(small)
     sizes = f"{size}: {getattr(small, size):,} to {getattr(large, size):,}"
     print(f"| {sizes} | {taken[large] / taken[small]:.1f} | {memory:.1f} |")
 

@@ -20,7 +20,6 @@ import threading
 import time
 import tracemalloc
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from subprocess import run
@@ -192,8 +191,7 @@ def peers(measure, contestants, url, size, job):
 
 
 def growth(measure, contestants, url, size, job):
-    large = job if getattr(job, size) >= 10 else replace(job, **{size: getattr(job, size) * 10})
-    small = replace(large, **{size: getattr(large, size) // 10})
+    small, large = job.tenfold(size)
     less, more = (measure(contestants["ours"], url, it, memory=True) for it in (small, large))
     sizes = f"{getattr(small, size):,} to {getattr(large, size):,}"
     return sizes, f"{more[0] / less[0]:.1f}", f"{more[1] / less[1]:.1f}"

@@ -6,13 +6,12 @@ Needs langchain, langchain-openai and uvloop.
 """
 
 import sys
-import tracemalloc
 from contextlib import nullcontext
 from dataclasses import replace
 
 import trio
 from _chat_server import ANSWER, running
-from _cpu import cpu_seconds
+from _cpu import cpu_seconds, peak_bytes
 from wide import JOBS
 
 from trio_agents import Agent, AssistantMessage, Image, Limits, UserMessage
@@ -98,16 +97,6 @@ def cpu_ms(library, url, job, times):
     return 1000 * seconds
 
 
-async def peak_bytes(url, job):
-    run = trio_agents(url, job)
-    await run()
-    tracemalloc.start()
-    await run()
-    _, most = tracemalloc.get_traced_memory()
-    tracemalloc.stop()
-    return most
-
-
 def cells(url, size, job, times):
     for mode in (replace(job, streamed=False), replace(job, streamed=True)):
         ours, theirs = (
@@ -115,11 +104,11 @@ def cells(url, size, job, times):
             cpu_ms(langchain, url, mode, times),
         )
         yield from (f"{ours:.2f}", f"{theirs:,.1f}", f"{theirs / ours:.1f}")
-    large = mode if getattr(job, size) >= 10 else replace(mode, **{size: getattr(job, size) * 10})
-    small = replace(large, **{size: getattr(large, size) // 10})
+    small, large = mode.tenfold(size)
     more, less = (cpu_ms(trio_agents, url, each, times * 5) for each in (large, small))
     yield f"{more / less:.1f}"
-    yield f"{trio.run(peak_bytes, url, large) / trio.run(peak_bytes, url, small):.1f}"
+    most, least = (trio.run(peak_bytes, nullcontext(trio_agents(url, it))) for it in (large, small))
+    yield f"{most / least:.1f}"
 
 
 def main(*chosen):

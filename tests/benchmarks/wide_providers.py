@@ -8,7 +8,6 @@ langchain-google-genai, langchain-aws and pydantic-ai-slim[openai,anthropic,goog
 
 import asyncio
 import sys
-import tracemalloc
 from contextlib import asynccontextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -16,7 +15,7 @@ from itertools import product
 
 import _peers
 import trio
-from _cpu import cpu_seconds
+from _cpu import cpu_seconds, peak_bytes
 from _provider_peers import NAMES, Opened, ProviderJob
 from _provider_server import running
 from wide import JOBS, checked
@@ -44,25 +43,15 @@ async def contestant(library, url, job):
         yield checked(getattr(_peers, library)(url, replace(job, opened=opened)))
 
 
-async def peak_memory(url, job):
-    async with contestant("trio_agents", url, job) as run:
-        await run()
-        tracemalloc.start()
-        await run()
-        _, most = tracemalloc.get_traced_memory()
-        tracemalloc.stop()
-        return most
-
-
 def growth(url, size, job, times):
     """Our time and memory for ten times the size, as multiples."""
-    large = job if getattr(job, size) >= 10 else replace(job, **{size: getattr(job, size) * 10})
-    small = replace(large, **{size: getattr(large, size) // 10})
+    small, large = job.tenfold(size)
     ours = {
         f"trio_agents {it}": partial(contestant, "trio_agents", url, it) for it in (small, large)
     }
     less, more = cpu_seconds(ours, times=times * 3).values()
-    return more / less, trio.run(peak_memory, url, large) / trio.run(peak_memory, url, small)
+    least, most = (trio.run(peak_bytes, make()) for make in ours.values())
+    return more / less, most / least
 
 
 def row(url, size, job, times):

@@ -13,14 +13,13 @@ import subprocess
 import sys
 import tempfile
 import time
-import tracemalloc
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import replace
 from functools import cache, partial
 
 import trio
 from _chat_server import ANSWER, running
-from _cpu import cpu_seconds
+from _cpu import cpu_seconds, peak_bytes
 from _store_peers import PEERS, langgraph, trio_agents
 from wide import JOBS
 
@@ -125,24 +124,17 @@ def floor(url, store, name, size, job, times):
 
 
 def growth(url, store, name, size, job, times):
-    async def peak(job):
-        async with talking(trio_agents, place, url, job, 1) as once:
-            await once()
-            tracemalloc.start()
-            await once()
-            _, most = tracemalloc.get_traced_memory()
-            tracemalloc.stop()
-        return most
+    def peak(job):
+        return trio.run(peak_bytes, talking(trio_agents, place, url, job, 1))
 
-    large = job if getattr(job, size) >= 10 else replace(job, **{size: getattr(job, size) * 10})
-    small, place = replace(large, **{size: getattr(large, size) // 10}), new_place(store)
+    (small, large), place = job.tenfold(size), new_place(store)
     times = 2 if size == "depth" else min(times * 2, 10)
     timed = {
         f"trio_agents {at}": partial(talking, trio_agents, place, url, it, times)
         for at, it in enumerate([small, large])
     }
     before, after = cpu_seconds(timed, times=times).values()
-    memory = trio.run(peak, large) / trio.run(peak, small)
+    memory = peak(large) / peak(small)
     sizes = f"{size}: {getattr(small, size):,} to {getattr(large, size):,}"
     print(f"| {store} | {sizes} | {after / before:.1f} | {memory:.1f} |")
 

@@ -10,15 +10,11 @@ import trio
 from trio.lowlevel import checkpoint
 from trio.testing import MockClock
 
+from tests.pipeline.test_relay import nothing, same, three
 from tests.support.trips import Ledger
 from trio_agents import Agent, Limits
 from trio_agents.pipeline import parallel, step, text, total
 from trio_agents.testing import ScriptedModel, tool_call
-
-
-async def same(chunks):
-    async for chunk in chunks:
-        yield chunk
 
 
 async def framed(chunks):
@@ -34,12 +30,6 @@ async def spelled(chunks):
             yield letter
 
 
-async def nothing(chunks):
-    async for chunk in chunks:
-        if chunk == "never":
-            yield chunk
-
-
 async def paced(chunks):
     async for chunk in chunks:
         await checkpoint()
@@ -48,14 +38,6 @@ async def paced(chunks):
 
 async def whole(value):
     return f"[{value}]"
-
-
-async def three(chunks):
-    seen = 0
-    async for chunk in chunks:
-        yield chunk
-        if (seen := seen + 1) == 3:
-            return
 
 
 async def breaks_midway(chunks):

@@ -51,9 +51,7 @@ class EventStream(Reader[T]):
         over. The call commits in the read that ends the iteration, and then has its `output`.
         """
         self._entered()
-        if self._output is None:
-            raise UsageError("partial values need a type: agent.stream(prompt, output=SomeType)")
-        return _PartialValues(self, wrapped=self._output.wrapped)
+        return _PartialValues(self, self._output)
 
     @enable_ki_protection
     async def __anext__(self) -> Event[T]:
@@ -73,10 +71,12 @@ class EventStream(Reader[T]):
 class _PartialValues:
     """Not a generator, so a reader who leaves early leaves nothing suspended."""
 
-    def __init__(self, events: EventStream[Any], *, wrapped: bool) -> None:
+    def __init__(self, events: EventStream[Any], output: OutputType[Any] | None) -> None:
+        if output is None:
+            raise UsageError("partial values need a type: agent.stream(prompt, output=SomeType)")
         self._events = events
-        self._wrapped = wrapped
-        self._parser = PartialJSON(arrays=wrapped)
+        self._wrapped = output.wrapped
+        self._parser = PartialJSON(arrays=output.wrapped)
 
     def __aiter__(self) -> Self:
         return self

@@ -10,7 +10,7 @@ from .json import dumps
 from .messages import Text, Thinking, ToolCall
 from .requests import ChatResponse, Usage
 
-# Readers tell text by its exact type, which a member of a `StrEnum` does not have.
+# A reader is to get plain text, and not a member of a `StrEnum`.
 _plain = str.__str__
 
 

@@ -132,9 +132,7 @@ class AsyncioStream(Generic[Item, T]):
         """Read the stream as the growing JSON of its answer, as on an `EventStream`."""
         self._entered()
         output = self._stream._output if isinstance(self._stream, EventStream) else None
-        if output is None:
-            raise UsageError("partial values need a type: agent.stream(prompt, output=SomeType)")
-        return _PartialValues(cast(EventStream[Any], self), wrapped=output.wrapped)
+        return _PartialValues(cast(EventStream[Any], self), output)
 
     def cancel(self) -> None:
         """Stop the call and undo it. After the commit this does nothing."""

@@ -2,27 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import trio
 
 from .._vocabulary.errors import CompensationError
 
 T = TypeVar("T")
-
-
-class Limiters:
-    """One for each Trio thread: blocking callers have their own, and a limiter serves only one."""
-
-    def __init__(self, tokens: int) -> None:
-        self._tokens = tokens
-        self._by_run = WeakKeyDictionary[trio.lowlevel.TrioToken, trio.CapacityLimiter]()
-
-    def here(self) -> trio.CapacityLimiter:
-        run = trio.lowlevel.current_trio_token()
-        if (limiter := self._by_run.get(run)) is None:
-            limiter = self._by_run[run] = trio.CapacityLimiter(self._tokens)
-        return limiter
 
 
 def _gravity(error: BaseException) -> int:

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Literal, Self, TypeVar
 
 import trio
 
+from .._per_run import PerRun
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.listening import observed
 from .._vocabulary.results import Content
-from ._concurrency import Limiters, gather
+from ._concurrency import gather
 from ._embedding import TokenLimit, best_scored, searchable_text
 from ._retrieval import require_positive
 from ._stages import shortened
@@ -34,7 +35,10 @@ class _LocalModel:
         require_positive(threads=threads)
         self._model = os.fspath(name)
         self._threads = threads or min(os.cpu_count() or 1, 8)
-        self._working, self._loading = Limiters(self._threads), Limiters(1)
+        self._working, self._loading = (
+            PerRun(partial(trio.CapacityLimiter, self._threads)),
+            PerRun(partial(trio.CapacityLimiter, 1)),
+        )
         self._encoder: Encoder | None = None
 
     def __repr__(self) -> str:
@@ -50,7 +54,7 @@ class _LocalModel:
 
     async def _loaded(self) -> "Encoder":
         if self._encoder is None:
-            async with self._loading.here():
+            async with self._loading.get():
                 # A download cannot be interrupted. If it is left, it only fills the cache.
                 self._encoder = self._encoder or await trio.to_thread.run_sync(
                     _load, self._model, abandon_on_cancel=True
@@ -72,7 +76,7 @@ class _LocalModel:
         with observed(kind, self._model):
             encoder = await self._loaded()
             jobs = [
-                partial(trio.to_thread.run_sync, work, start, limiter=self._working.here())
+                partial(trio.to_thread.run_sync, work, start, limiter=self._working.get())
                 for start in range(0, len(texts), _TEXTS_PER_JOB)
             ]
             return [result for batch in await gather(jobs, self._threads) for result in batch]

@@ -15,10 +15,10 @@ from typing import Any, TypeVar
 
 import trio
 
+from .._per_run import PerRun
 from .._vocabulary.errors import DefinitionError, StoreError
 from .._vocabulary.extras import needs_extra
 from ..stores._postgres import connection_settings
-from ._concurrency import Limiters
 from ._embedding import Embedder
 from ._index import Hit, Index, Search, Tables
 from ._postgres_tables import PostgresTables
@@ -116,7 +116,7 @@ class PostgresIndex(Index):
             raise DefinitionError("an index's name is up to 40 of a-z, 0-9 and _, a letter first")
         self._settings = connection_settings(dsn)
         self._name = name
-        self._slots = Limiters(connections)
+        self._slots = PerRun(partial(trio.CapacityLimiter, connections))
         self._idle_by_process: defaultdict[int, list[psycopg.Connection[Any]]] = defaultdict(list)
 
     @property
@@ -171,7 +171,7 @@ class PostgresIndex(Index):
 
     async def _transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
         transaction = _Transaction()
-        async with self._slots.here():
+        async with self._slots.get():
             try:
                 return await trio.to_thread.run_sync(
                     self._run, transaction, work, write, abandon_on_cancel=True
@@ -183,7 +183,7 @@ class PostgresIndex(Index):
                         await trio.to_thread.run_sync(transaction.stop, abandon_on_cancel=True)
 
     async def _search(self, search: Search) -> Sequence[Hit]:
-        async with self._slots.here():
+        async with self._slots.get():
             # With no idle connection, or after an error, a thread connects and says what is wrong.
             with suppress(IndexError, psycopg.Error):
                 connection = self._idle.pop()

@@ -12,9 +12,9 @@ from typing import TypeVar
 
 import trio
 
+from .._per_run import PerRun
 from .._vocabulary.errors import FormatError, StoreError
 from ..stores._sqlite import create_private
-from ._concurrency import Limiters
 from ._embedding import Embedder
 from ._index import Hit, Index, Search, Tables
 from ._sqlite_tables import SQLiteTables
@@ -43,7 +43,7 @@ class _OnSQLite(Index):
         super().__init__(embedder, create=create)
         self._address = address
         self._tables: SQLiteTables | None = None
-        self._turn = Limiters(1)
+        self._turn = PerRun(partial(trio.CapacityLimiter, 1))
         self._lock = threading.Lock()  # Held by whichever thread is using the tables.
 
     def _connect(self) -> sqlite3.Connection:
@@ -84,7 +84,7 @@ class _OnSQLite(Index):
             finally:
                 self._lock.release()
 
-        return await trio.to_thread.run_sync(locked, limiter=self._turn.here())
+        return await trio.to_thread.run_sync(locked, limiter=self._turn.get())
 
     async def _transact(self, work: Callable[[Tables], T], *, write: bool = False) -> T:
         patience = _LOCK_SECONDS

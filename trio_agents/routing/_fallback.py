@@ -8,11 +8,12 @@ import trio
 
 from .._http.retry import MAX_RETRY_AFTER
 from .._models.protocol import Begun, FullModel, Model
+from .._per_run import PerRun
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import AuthenticationError, ModelError, UnsupportedFeatureError
 from .._vocabulary.listening import logger, notify
 from .._vocabulary.requests import ChatRequest, ChatResponse
-from ._wrapper import PerRun, Wrapper, begin, check_positive, label, supervised
+from ._wrapper import Wrapper, begin, check_positive, label, supervised
 
 
 def _is_the_models_failure(error: Exception) -> bool:

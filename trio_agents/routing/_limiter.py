@@ -9,12 +9,13 @@ import trio
 
 from .._http.retry import MAX_RETRY_AFTER
 from .._models.protocol import Begun, Model
+from .._per_run import PerRun
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import ModelError, RateLimitError
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import AssistantMessage, SystemMessage, ToolCall
 from .._vocabulary.requests import ChatRequest, ChatResponse, Usage
-from ._wrapper import PerRun, Wrapper, begin, check_positive, supervised
+from ._wrapper import Wrapper, begin, check_positive, supervised
 
 _MINUTE = 60.0
 _CHARACTERS_PER_TOKEN = 4

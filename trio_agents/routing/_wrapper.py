@@ -1,11 +1,8 @@
 """What the wrapping models share."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
-from typing import Generic, Self, TypeVar
-from weakref import WeakKeyDictionary
-
-import trio
+from typing import Self
 
 from .._http.retry import Supervisor, supervisors
 from .._models.output_modes import OutputMode
@@ -13,8 +10,6 @@ from .._models.protocol import Begun, FullModel, Model, full_model
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import DefinitionError, IncompleteResponseError
 from .._vocabulary.requests import NO_SETTINGS, NOT_FORCED, ChatRequest, ModelSettings
-
-T = TypeVar("T")
 
 
 class Wrapper:
@@ -67,20 +62,6 @@ def check_positive(**numbers: float | None) -> None:
     for name, number in numbers.items():
         if number is not None and not number > 0:
             raise DefinitionError(f"{name} must be above zero")
-
-
-class PerRun(Generic[T]):
-    """State for each `trio.run`, as no two share a clock or can wake each other's tasks."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
-        self._states: WeakKeyDictionary[trio.lowlevel.TrioToken, T] = WeakKeyDictionary()
-
-    def get(self) -> T:
-        token = trio.lowlevel.current_trio_token()
-        if token not in self._states:
-            self._states[token] = self._make()
-        return self._states[token]
 
 
 @contextmanager
