@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from decimal import Decimal
-from itertools import islice, repeat
+from itertools import repeat
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -15,48 +15,27 @@ import cattrs
 import msgspec
 
 from .._vocabulary.json import dumps
+from .fields import fields_of
 from .inspection import (
     ARRAYS,
     MAPPINGS,
     SCALARS,
     Field,
-    fields_of,
     is_pydantic,
     is_record,
     is_union,
     kind_of,
     unalias,
 )
+from .mismatch import MAX_FAULTS, expected
+from .mismatch import MismatchError as MismatchError
 
 Hook = Callable[[Any, Any], Any]
 
-MAX_FAULTS = 10
-MAX_FAULT_CHARACTERS = 1000
 _AS_IN_JSON = (str, int, float, bool)
 
 # While a union has several likely members: what each union inside it has made of each value.
 _tried = ContextVar[dict[tuple[int, Any], Any] | None]("trio_agents.tried", default=None)
-
-
-class MismatchError(ValueError):
-    """JSON does not fit a type. Each fault is a path and what is wrong there."""
-
-    def __init__(self, faults: Iterable[tuple[str, str]]) -> None:
-        self.faults = list(islice(faults, MAX_FAULTS))
-
-    def __str__(self) -> str:
-        return "; ".join(_without_middle(f"${path}: {problem}") for path, problem in self.faults)
-
-
-def _without_middle(fault: str) -> str:
-    half = MAX_FAULT_CHARACTERS // 2
-    return fault if len(fault) <= 2 * half else f"{fault[: half - 3]}...{fault[-half:]}"
-
-
-def _expected(wanted: str, value: object) -> MismatchError:
-    shown = dumps(value).decode()
-    shown = shown if len(shown) <= 80 else f"{shown[:80]}..."
-    return MismatchError([("", f"expected {wanted}, got {shown}")])
 
 
 def _faults_at(step: str, error: Exception) -> Iterator[tuple[str, str]]:
@@ -80,7 +59,7 @@ def _scalar(value: Any, kind: Any) -> Any:
             return Path(converted) if kind is Path else converted
     except (msgspec.ValidationError, ValueError, OverflowError):
         pass
-    raise _expected(SCALARS[kind].get("format") or SCALARS[kind]["type"], value)
+    raise expected(SCALARS[kind].get("format") or SCALARS[kind]["type"], value)
 
 
 def _choice_hook(annotation: Any) -> Hook:
@@ -91,7 +70,7 @@ def _choice_hook(annotation: Any) -> Hook:
         for member, allowed in zip(members, values, strict=True):
             if value == allowed and isinstance(value, bool) == isinstance(allowed, bool):
                 return member
-        raise _expected(f"one of {dumps(values).decode()}", value)
+        raise expected(f"one of {dumps(values).decode()}", value)
 
     return structure
 
@@ -125,7 +104,7 @@ def _array_hook(annotation: Any) -> Hook:
 
     def structure(value: Any, _: Any) -> Any:
         if type(value) is not list or (fixed and len(value) != len(items)):
-            raise _expected(f"an array of {len(items)}" if fixed else "an array", value)
+            raise expected(f"an array of {len(items)}" if fixed else "an array", value)
         if not fixed and _are_already(items[0], value):
             return build(value)
         return build(_each(value, items if fixed else repeat(items[0]), "[{}]".format))
@@ -138,7 +117,7 @@ def _mapping_hook(annotation: Any) -> Hook:
 
     def structure(value: Any, _: Any) -> Any:
         if type(value) is not dict:
-            raise _expected("an object", value)
+            raise expected("an object", value)
         if _are_already(key_type, value) and _are_already(value_type, value.values()):
             return dict(value)
         names = list(value)
@@ -164,7 +143,7 @@ class ObjectShape:
 
     def convert(self, value: Any) -> dict[str, Any]:
         if type(value) is not dict:
-            raise _expected("an object", value)
+            raise expected("an object", value)
         converted: dict[str, Any] = {}
         faults: list[tuple[str, str]] = []
         for name, item in value.items():

@@ -1,4 +1,4 @@
-"""Reads annotations, for both the schema and the conversion."""
+"""Reads annotations, for the schema, the conversion and storage alike."""
 
 import dataclasses
 import datetime
@@ -13,17 +13,20 @@ from typing import Annotated, Any, NamedTuple, get_args, get_origin
 from uuid import UUID
 
 import attrs
+import msgspec
 
 from .._vocabulary.errors import DefinitionError
+from .names import Unresolved, evaluate
 
 NO_DEFAULT: Any = inspect.Parameter.empty
+NONE = type(None)
 
 SCALARS: dict[Any, dict[str, str]] = {
     str: {"type": "string"},
     int: {"type": "integer"},
     float: {"type": "number"},
     bool: {"type": "boolean"},
-    type(None): {"type": "null"},
+    NONE: {"type": "null"},
     datetime.datetime: {"type": "string", "format": "date-time"},
     datetime.date: {"type": "string", "format": "date"},
     datetime.time: {"type": "string", "format": "time"},
@@ -43,13 +46,32 @@ MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
 
 
 class Field(NamedTuple):
-    """A field of a record, or a parameter of a function."""
+    """A field of a record, or a parameter of a function.
+
+    `factory` makes its default from the values of the other fields. `aliases` are its keys in
+    JSON, if its name is not. `outside_default` is true if the record or function does not know
+    the default, as it is in a pydantic `Field`.
+    """
 
     name: str
     type: Any
     required: bool
     default: Any = NO_DEFAULT
     description: str = ""
+    factory: abc.Callable[[dict[str, Any]], Any] | None = None
+    aliases: tuple[str, ...] = ()
+    outside_default: bool = False
+
+    @property
+    def key(self) -> str:
+        return self.aliases[0] if self.aliases else self.name
+
+    @property
+    def has_default(self) -> bool:
+        return self.factory is not None or self.default is not NO_DEFAULT
+
+    def make_default(self, others: dict[str, Any]) -> Any:
+        return self.default if self.factory is None else self.factory(others)
 
 
 def kind_of(annotation: Any) -> Any:
@@ -61,38 +83,97 @@ def is_union(annotation: Any) -> bool:
     return get_origin(annotation) in (typing.Union, types.UnionType)
 
 
+def is_subclass(annotation: Any, bases: type | tuple[type, ...]) -> bool:
+    return isinstance(kind := kind_of(annotation), type) and issubclass(kind, bases)
+
+
 def is_typed_dict(annotation: Any) -> bool:
     # Unlike `typing.is_typeddict`, this knows those of typing_extensions.
     return hasattr(kind_of(annotation), "__required_keys__")
 
 
+def is_named_tuple(annotation: Any) -> bool:
+    return is_subclass(annotation, tuple) and hasattr(kind_of(annotation), "_fields")
+
+
+def is_model(annotation: Any) -> bool:
+    """Whether it is a pydantic `BaseModel`."""
+    return isinstance(kind := kind_of(annotation), type) and hasattr(kind, "model_construct")
+
+
 def is_record(annotation: Any) -> bool:
+    """Whether it is an attrs class, a dataclass or a TypedDict."""
     kind = kind_of(annotation)
     return isinstance(kind, type) and (
         attrs.has(kind) or dataclasses.is_dataclass(kind) or is_typed_dict(kind)
     )
 
 
+def has_fields(annotation: Any) -> bool:
+    """Whether it is a class whose instances are made of named fields."""
+    return (
+        is_record(annotation)
+        or is_model(annotation)
+        or is_named_tuple(annotation)
+        or is_subclass(annotation, msgspec.Struct)
+    )
+
+
 def is_pydantic(annotation: Any) -> bool:
     """Whether pydantic must convert it: one of its classes, or a type under its constraints."""
     if get_origin(annotation) is Annotated:
-        packages = {type(note).__module__.partition(".")[0] for note in annotation.__metadata__}
-        return bool(packages & {"pydantic", "annotated_types"})
-    return isinstance(annotation, type) and hasattr(annotation, "__pydantic_validator__")
+        return any(map(_is_pydantic_note, annotation.__metadata__))
+    kind = kind_of(annotation)
+    return isinstance(kind, type) and (
+        hasattr(kind, "__pydantic_validator__") or hasattr(kind, "__get_pydantic_core_schema__")
+    )
+
+
+def _is_pydantic_note(note: object) -> bool:
+    packages = {str(base.__module__).partition(".")[0] for base in type(note).__mro__}
+    return bool(packages & {"pydantic", "annotated_types"}) or hasattr(
+        note, "__get_pydantic_core_schema__"
+    )
+
+
+def is_alias(annotation: Any) -> bool:
+    """Whether it comes from a `type` statement."""
+    return type(kind_of(annotation)).__name__ == "TypeAliasType"
 
 
 def unalias(annotation: Any) -> Any:
-    """See through `NewType` and the `type` statement."""
+    """See through `NewType`, the `type` statement and `Final`."""
     if annotation is None:
-        return type(None)
+        return NONE
     if isinstance(annotation, typing.NewType):
         return unalias(annotation.__supertype__)
-    if type(annotation).__name__ == "TypeAliasType":
-        return unalias(annotation.__value__)
-    return annotation
+    if is_alias(annotation):
+        alias = kind_of(annotation)
+        values = dict(zip(alias.__type_params__, get_args(annotation), strict=False))
+        return unalias(substitute(alias.__value__, values))
+    if get_origin(annotation) is typing.Final:
+        return unalias(get_args(annotation)[0])
+    return str if annotation is typing.LiteralString else annotation
 
 
-def _substitute(annotation: Any, values: dict[Any, Any]) -> Any:
+def members_of(annotation: Any) -> list[Any]:
+    """The alternatives that it allows, with no wrapper around any. What is unknown is `Any`."""
+    annotation = unalias(annotation)
+    if get_origin(annotation) is Annotated:
+        return members_of(annotation.__origin__)
+    if isinstance(annotation, typing.TypeVar):
+        inner = annotation.__constraints__ or (annotation.__bound__ or Any,)
+    elif is_union(annotation):
+        inner = get_args(annotation)
+    elif annotation is NO_DEFAULT or annotation is object or isinstance(annotation, Unresolved):
+        return [Any]
+    else:
+        return [annotation]
+    return [member for each in inner for member in members_of(each)]
+
+
+def substitute(annotation: Any, values: dict[Any, Any]) -> Any:
+    """Put `values` in place of type variables, and `Any` in place of those left over."""
     if isinstance(annotation, typing.TypeVar):
         return values.get(annotation, Any)
     if get_origin(annotation) and (variables := getattr(annotation, "__parameters__", ())):
@@ -100,66 +181,8 @@ def _substitute(annotation: Any, values: dict[Any, Any]) -> Any:
     return annotation
 
 
-def fields_of(record: Any) -> list[Field]:
-    """The fields that an attrs class, a dataclass or a TypedDict is built from."""
-    kind = kind_of(record)
-    try:
-        hints = typing.get_type_hints(kind, localns={kind.__name__: kind}, include_extras=True)
-    except NameError:
-        try:  # Names local to the class, such as its type parameters.
-            hints = typing.get_type_hints(kind, include_extras=True)
-        except NameError as error:
-            raise DefinitionError(
-                f"cannot resolve an annotation of {kind.__name__}: {error}"
-            ) from None
-    scopes = list(_type_arguments(record))
-    found = []
-    if is_typed_dict(kind):
-        for name, hint in hints.items():
-            required = name in kind.__required_keys__
-            while (marker := getattr(get_origin(hint), "_name", "")) in _KEY_MARKERS:
-                required, hint = (
-                    _KEY_MARKERS[marker] or (required and marker == "ReadOnly"),
-                    hint.__args__[0],
-                )
-            found.append(Field(name, hint, required))
-    elif attrs.has(kind):
-        for attribute in attrs.fields(kind):
-            if attribute.init:
-                default = attribute.default
-                plain = default is not attrs.NOTHING and type(default).__name__ != "Factory"
-                hint = hints.get(attribute.name, attribute.type or NO_DEFAULT)
-                required = default is attrs.NOTHING
-                found.append(
-                    Field(attribute.alias, hint, required, default if plain else NO_DEFAULT)
-                )
-    else:
-        for item in dataclasses.fields(kind):
-            if item.init:
-                plain = item.default is not dataclasses.MISSING
-                required = not plain and item.default_factory is dataclasses.MISSING
-                default = item.default if plain else NO_DEFAULT
-                found.append(Field(item.name, hints[item.name], required, default))
-
-    def declared_with(name: str) -> dict[Any, Any]:
-        # A TypedDict repeats the annotations of its bases, so there the last one declares it.
-        owners = [values for owner, values in scopes if name in inspect.get_annotations(owner)]
-        return (owners or [{}])[-1 if is_typed_dict(kind) else 0]
-
-    return [f._replace(type=_substitute(f.type, declared_with(f.name))) for f in found]
-
-
-def _type_arguments(record: Any) -> abc.Iterator[tuple[type, dict[Any, Any]]]:
-    """The class and each of its bases, with what its type variables stand for."""
-    kind = kind_of(record)
-    values = dict(zip(getattr(kind, "__parameters__", ()), get_args(record), strict=False))
-    yield kind, values
-    for base in vars(kind).get("__orig_bases__", kind.__bases__):
-        if is_record(base):
-            yield from _type_arguments(_substitute(base, values))
-
-
-_KEY_MARKERS = {"Required": True, "NotRequired": False, "ReadOnly": False}
+def type_name(annotation: Any) -> str:
+    return annotation.__name__ if isinstance(annotation, type) else repr(annotation)
 
 
 def signature_of(function: abc.Callable[..., Any]) -> inspect.Signature:
@@ -179,13 +202,18 @@ def defining_function(function: Any) -> Any:
     return function if inspect.isroutine(function) else type(function).__call__
 
 
-def resolve(annotation: Any, function: abc.Callable[..., Any]) -> Any:
-    """Evaluate one annotation of `function`, which may be or hold a string."""
+def resolve(annotation: Any, function: abc.Callable[..., Any], *, lenient: bool = False) -> Any:
+    """Evaluate one annotation of `function`, which may be or hold a string.
+
+    With `lenient`, nothing is imported, and a name that cannot be found is `Unresolved`.
+    """
     if annotation is NO_DEFAULT or type(annotation) is type:
         return annotation
-    names = getattr(defining_function(function), "__globals__", {})
-    holder = types.SimpleNamespace(__annotations__={"it": annotation})
+    defining = defining_function(function)
+    line = getattr(getattr(defining, "__code__", None), "co_firstlineno", 0)
     try:
-        return typing.get_type_hints(holder, names, include_extras=True)["it"]
-    except (NameError, SyntaxError, TypeError) as error:
+        return evaluate(annotation, getattr(defining, "__globals__", {}), {}, line, lenient=lenient)
+    except (AttributeError, NameError, SyntaxError, TypeError) as error:
+        if lenient:
+            return Unresolved.named(str(annotation))
         raise DefinitionError(f"cannot resolve the annotation {annotation!r}: {error}") from None

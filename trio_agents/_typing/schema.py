@@ -7,13 +7,13 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.json import dumps, loads
 from .docstrings import parse_docstring
+from .fields import fields_of
 from .inspection import (
     ARRAYS,
     MAPPINGS,
     NO_DEFAULT,
     SCALARS,
     Field,
-    fields_of,
     is_pydantic,
     is_record,
     is_union,
