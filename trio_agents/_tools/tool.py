@@ -4,68 +4,122 @@ import copy
 import functools
 import inspect
 import re
+import types
 from collections.abc import Awaitable, Callable, Mapping
 from typing import (
+    TYPE_CHECKING,
     Any,
     Concatenate,
     Generic,
+    Literal,
     ParamSpec,
     Protocol,
     Self,
+    TypeAlias,
     TypedDict,
     TypeVar,
     Unpack,
     overload,
 )
 
-from attrs import evolve
-
-from .._offload import is_async, require_async
-from .._typing.conversion import MismatchError, ObjectShape
+from .._offload import is_async, name_of, require_async
+from .._typing.compatibility import is_instance
 from .._typing.docstrings import parse_docstring
-from .._typing.inspection import NO_DEFAULT, Field, defining_function, resolve
-from .._typing.schema import object_schema
+from .._typing.hints import ANY, Hint, hint_for
+from .._typing.inspection import defining_function, type_name
+from .._typing.mismatch import MismatchError, mismatch
 from .._vocabulary.errors import DefinitionError, ToolArgumentsError
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.requests import ToolSpec
 from .context import ToolContext
-from .signatures import Compensator, is_context, parameters_of, require_by_name
+from .generators import CONTEXT_KEYWORD, summed
+from .inference import First, Fourth, Later, ResultDecorator, Second, TakesResult, Third
+from .parameters import SchemaParameters, TypedParameters
+from .signatures import (
+    Compensator,
+    approval_contexts,
+    contexts_of,
+    is_generator,
+    parameters_of,
+    result_type,
+)
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
 R = TypeVar("R")
-F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+R_co = TypeVar("R_co", covariant=True)
 
-_VALID_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    from .._typing.storage import Codec
+
+    D_contra = typing_extensions.TypeVar("D_contra", contravariant=True, default=Any)
+else:
+    D_contra = TypeVar("D_contra", contravariant=True)
+
+# What MCP allows. A provider maps a name that its vendor would refuse.
+_VALID_NAME = re.compile(r"[a-zA-Z0-9_./:-]{1,128}")
+
+Approval: TypeAlias = (
+    bool
+    | Callable[[dict[str, Any]], bool | Awaitable[bool]]
+    | Callable[[dict[str, Any], ToolContext[Any]], bool | Awaitable[bool]]
+)
 
 
 class ToolOptions(TypedDict, total=False):
-    """`read_only` lets a tool start while the model streams. `timeout` is in seconds.
+    """The options of a tool.
 
-    `approval` is `True`, or a predicate on the dict of converted arguments. `idempotent` says
-    that running twice with one idempotency key has the effect of running once.
+    Attributes:
+        description: In place of the docstring's.
+        read_only: It changes nothing, so it may start while the model streams.
+        idempotent: Running it twice with one idempotency key has the effect of running it once.
+        timeout: Seconds from its start.
+        approval: `True`, or a predicate on the dict of converted arguments, which may also take
+            a `ToolContext`.
+        ends_call: Its result is the call's output.
+        external: Its body never runs. The call parks until it is given the result.
     """
 
     description: str | None
     read_only: bool
     idempotent: bool
     timeout: float | None
-    approval: bool | Callable[[dict[str, Any]], bool | Awaitable[bool]]
+    approval: Approval
+    ends_call: bool
+    external: bool
 
 
-class Tool(Generic[P, R]):
-    """A function that a model may call. It can still be called as it was written."""
+class UndoOptions(TypedDict, total=False):
+    """The options of a compensator, beside `when_unknown`."""
+
+    idempotent: bool
+    rewind_for: float | None
+
+
+class Tool(Generic[P, R_co, D_contra]):
+    """A function that a model may call. It can still be called as it was written.
+
+    Its type has the function's parameters and result, and the dependencies that it needs.
+    """
+
+    if not TYPE_CHECKING:  # Before Python 3.13, `Generic` knows no default for the last of them.
+        __class_getitem__ = classmethod(types.GenericAlias)
 
     def __init__(
         self,
-        function: Callable[P, R],
+        function: Callable[P, R_co],
         name: str | None = None,
         *,
         description: str | None = None,
         read_only: bool = False,
         idempotent: bool = False,
         timeout: float | None = None,
-        approval: bool | Callable[[dict[str, Any]], bool | Awaitable[bool]] = False,
+        approval: Approval = False,
+        ends_call: bool = False,
+        external: bool = False,
         _schema: Mapping[str, Any] | None = None,
     ) -> None:
         parameters, self.unbound = parameters_of(function)
@@ -74,52 +128,58 @@ class Tool(Generic[P, R]):
         self.name = name or (type(function).__name__ if own_name == "__call__" else own_name)
         if not _VALID_NAME.fullmatch(self.name):
             raise DefinitionError(
-                f"a tool's name is 1 to 64 of a-z, A-Z, 0-9, _ and -, not {self.name!r}; pass name="
+                f"a tool's name is 1 to 128 of a-z, A-Z, 0-9 and _-./:, not {self.name!r}; "
+                "pass name="
             )
         if timeout is not None and not timeout > 0:
             raise DefinitionError(f"the timeout of {self.name} must be above zero")
-        self.function = function
-        self.is_async = is_async(function)
-        self.read_only, self.idempotent = read_only, idempotent
-        self.timeout, self.approval = timeout, approval
+        self._written = function
+        self.function: Callable[..., Any] = function
+        self._contexts = contexts_of(parameters, function)
+        parameters = [p for p in parameters if p.name not in self._contexts]
+        if is_generator(function):
+            self.function = summed(function, self.name)
+            self._contexts[CONTEXT_KEYWORD] = Any
+        self.is_async = is_async(self.function)
+        self.read_only, self.idempotent, self.timeout = read_only, idempotent, timeout
+        self.ends_call, self.external = ends_call, external
+        self.approval = approval
+        self._approval_contexts = (
+            approval_contexts(approval, self.name) if callable(approval) else {}
+        )
         self.compensator: Compensator | None = None
+        self.commit_action: Compensator | None = None
         self.inner_tools: Any = None  # The `ToolSupply` of the agent that this tool is.
         self.__doc__ = inspect.getdoc(function if hasattr(function, "__name__") else defining)
         summary, described = parse_docstring(self.__doc__)
-        self._context_names = [p.name for p in parameters if is_context(p, function)]
-        self._shape: ObjectShape | None = None
-        self._defaults: dict[str, Any] = {}
-        if _schema is None:
-            fields = []
-            for parameter in parameters:
-                require_by_name(parameter, self.name)
-                if (key := parameter.name) not in self._context_names:
-                    hint, default = resolve(parameter.annotation, function), parameter.default
-                    fields.append(
-                        Field(key, hint, default is NO_DEFAULT, default, described.get(key, ""))
-                    )
-            _schema, self._shape = object_schema(fields, self.name), ObjectShape(fields)
-            self._defaults = {field.name: field.default for field in fields if not field.required}
-        self.spec = ToolSpec(self.name, summary if description is None else description, _schema)
+        self._parameters = (
+            TypedParameters(function, parameters, described, self.name)
+            if _schema is None
+            else SchemaParameters(_schema, self.name)
+        )
+        description = summary if description is None else description
+        self.spec = ToolSpec(self.name, description, self._parameters.schema)
 
     @staticmethod
     def from_schema(
         name: str,
         parameters: Mapping[str, Any],
-        executor: Callable[..., Awaitable[R]],
+        executor: Callable[..., Later[R]],
         **options: Unpack[ToolOptions],
     ) -> "Tool[..., Awaitable[R]]":
-        """A tool from a JSON Schema. `executor` takes the model's arguments as one unchecked dict.
+        """A tool from a JSON Schema. `executor` takes the arguments as one dict, once they fit it.
 
         It may also have a `ToolContext` parameter.
         """
-        require_async("executor", executor)
+        if not (callable(executor) and is_generator(executor)):
+            require_async("executor", executor)
         if not isinstance(parameters, Mapping) or parameters.get("type", "object") != "object":
             raise DefinitionError(f"the schema of {name} must be that of an object")
-        return Tool(executor, name, _schema=parameters, **options)
+        made: AnyTool = Tool(executor, name, _schema=parameters, **options)
+        return made
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        return self.function(*args, **kwargs)
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co:
+        return self._written(*args, **kwargs)
 
     def __repr__(self) -> str:
         return f"<Tool {self.name}>"
@@ -128,77 +188,226 @@ class Tool(Generic[P, R]):
     def __get__(self, instance: None, owner: type, /) -> Self: ...
     @overload
     def __get__(
-        self: "Tool[Concatenate[Any, Q], R]", instance: object, owner: type, /
-    ) -> "Tool[Q, R]": ...
+        self: "Tool[Concatenate[Any, Q], R, T]", instance: object, owner: type, /
+    ) -> "Tool[Q, R, T]": ...
     def __get__(self, instance: object, owner: type, /) -> Any:
         if instance is None or not self.unbound:
             return self
         bound = copy.copy(self)
         bound.function, bound.unbound = self.function.__get__(instance, owner), False
-        if (undo := self.compensator) and undo.unbound:
-            method = undo.function.__get__(instance, owner)
-            bound.compensator = evolve(undo, function=method, unbound=False)
+        bound._written = self._written.__get__(instance, owner)
+        bound.compensator = self.compensator and self.compensator.bound_to(instance, owner)
+        bound.commit_action = self.commit_action and self.commit_action.bound_to(instance, owner)
         return bound
 
+    # Each form comes twice: for an async tool, and for a plain one.
     @overload
-    def compensate(self, function: F, /, *, when_unknown: bool = False) -> F: ...
+    def compensate(
+        self: "Tool[..., Later[T]]",
+        function: TakesResult[T, R],
+        /,
+        *,
+        when_unknown: bool = False,
+        **options: Unpack[UndoOptions],
+    ) -> Callable[..., R]: ...
     @overload
-    def compensate(self, /, *, when_unknown: bool = False) -> Callable[[F], F]: ...
-    def compensate(self, function: Any = None, /, *, when_unknown: bool = False) -> Any:
+    def compensate(
+        self: "Tool[..., T]",
+        function: TakesResult[T, R],
+        /,
+        *,
+        when_unknown: bool = False,
+        **options: Unpack[UndoOptions],
+    ) -> Callable[..., R]: ...
+    @overload
+    def compensate(
+        self: "Tool[..., Later[T]]",
+        /,
+        *,
+        when_unknown: Literal[True],
+        **options: Unpack[UndoOptions],
+    ) -> ResultDecorator[T | None]: ...
+    @overload
+    def compensate(
+        self: "Tool[..., T]", /, *, when_unknown: Literal[True], **options: Unpack[UndoOptions]
+    ) -> ResultDecorator[T | None]: ...
+    @overload
+    def compensate(
+        self: "Tool[..., Later[T]]",
+        /,
+        *,
+        when_unknown: bool = False,
+        **options: Unpack[UndoOptions],
+    ) -> ResultDecorator[T]: ...
+    @overload
+    def compensate(
+        self: "Tool[..., T]", /, *, when_unknown: bool = False, **options: Unpack[UndoOptions]
+    ) -> ResultDecorator[T]: ...
+    def compensate(self, function: Any = None, /, **options: Any) -> Any:
         """Register the function that undoes this tool. It takes the result, then arguments by name.
 
         With `when_unknown=True` it is also called, with `result=None`, when nobody knows whether
-        the tool took effect.
+        the tool took effect. With `idempotent=True` it is tried again if it raises. `rewind_for`
+        is for how many seconds after the commit a rewind may call it.
         """
         if function is None:
-            return functools.partial(self.compensate, when_unknown=when_unknown)
-        if self.read_only or self.compensator is not None:
-            why = "is read_only" if self.read_only else "has one already"
-            raise DefinitionError(f"{self.name} cannot take a compensator: it {why}")
-        names = self.spec.parameters.get("properties", {})
-        compensator = Compensator.fit(function, self.name, names, when_unknown)
-        if compensator.unbound and not self.unbound:
-            raise DefinitionError(f"the compensator of {self.name} is a method with no instance")
-        self.compensator = compensator
+            return functools.partial(self.compensate, **options)
+        self.compensator = self._fit("compensator", self.compensator, function, options)
         return function
+
+    @overload
+    def on_commit(
+        self: "Tool[..., Later[T]]",
+        function: TakesResult[T, R],
+        /,
+        *,
+        idempotent: bool = False,
+    ) -> Callable[..., R]: ...
+    @overload
+    def on_commit(
+        self: "Tool[..., T]", function: TakesResult[T, R], /, *, idempotent: bool = False
+    ) -> Callable[..., R]: ...
+    @overload
+    def on_commit(
+        self: "Tool[..., Later[T]]", /, *, idempotent: bool = False
+    ) -> ResultDecorator[T]: ...
+    @overload
+    def on_commit(self: "Tool[..., T]", /, *, idempotent: bool = False) -> ResultDecorator[T]: ...
+    def on_commit(self, function: Any = None, /, *, idempotent: bool = False) -> Any:
+        """Register a function that runs once the call has committed, and never if it is undone.
+
+        It takes what a compensator takes. With `idempotent=True` it is tried again if it raises.
+        """
+        if function is None:
+            return functools.partial(self.on_commit, idempotent=idempotent)
+        options = {"idempotent": idempotent}
+        self.commit_action = self._fit("commit action", self.commit_action, function, options)
+        return function
+
+    def _fit(
+        self, role: str, present: Compensator | None, function: Any, options: dict[str, Any]
+    ) -> Compensator:
+        if self.read_only or self.external or present:
+            why = (
+                "has one already" if present else "is external" if self.external else "is read_only"
+            )
+            raise DefinitionError(f"{self.name} cannot take a {role}: it {why}")
+        function = function._written if isinstance(function, Tool) else function
+        label = f"the {role} {name_of(function)} of {self.name}"
+        result = result_type(self._written)
+        action = Compensator.fit(function, label, result, self._parameters.types, **options)
+        if action.unbound and not self.unbound:
+            raise DefinitionError(f"the {role} of {self.name} is a method with no instance")
+        for cached in ("result_codec", "dependency_hints"):
+            vars(self).pop(cached, None)
+        return action
 
     def convert(self, call: ToolCall) -> dict[str, Any]:
         """The arguments as their annotated types, with defaults. Raises `ToolArgumentsError`."""
         try:
             if call.arguments is None:
-                raise MismatchError([("", f"it is not a JSON object: {call.raw_arguments[:200]}")])
-            if self._shape is None:
-                return copy.deepcopy(call.arguments)
-            return self._defaults | self._shape.convert(call.arguments)
+                raise mismatch(f"it is not a JSON object: {call.raw_arguments[:200]}")
+            return self._parameters.convert(call.arguments)
         except MismatchError as error:
             raise ToolArgumentsError(f"Wrong arguments for {self.name}. {error}") from None
         except RecursionError:
             raise ToolArgumentsError(f"The arguments for {self.name} nest too deeply.") from None
 
+    async def needs_approval(self, arguments: dict[str, Any], context: ToolContext) -> bool:
+        """Whether someone must approve a call with these converted arguments."""
+        if not callable(self.approval):
+            return bool(self.approval)
+        predicate: Callable[..., Any] = self.approval
+        verdict = predicate(arguments, **dict.fromkeys(self._approval_contexts, context))
+        return bool(await verdict if inspect.isawaitable(verdict) else verdict)
+
     @property
     def wants_context(self) -> bool:
-        return bool(self._context_names)
+        return bool(self._contexts)
 
-    def invoke(self, arguments: dict[str, Any], context: ToolContext | None) -> Any:
+    def invoke(self, arguments: dict[str, Any], context: ToolContext[D_contra] | None) -> Any:
         """Call the function with converted arguments. An async one gives its coroutine."""
-        function: Callable[..., Any] = self.function
-        contexts = dict.fromkeys(self._context_names, context)
-        if self._shape is None:
-            return function(arguments, **contexts)
-        return function(**arguments, **contexts)
+        contexts = dict.fromkeys(self._contexts, context)
+        return self._parameters.call(self.function, arguments, contexts)
+
+    @property
+    def _actions(self) -> list[Compensator]:
+        return [action for action in (self.compensator, self.commit_action) if action]
+
+    @functools.cached_property
+    def result_codec(self) -> "Codec":
+        """By the return annotation, or else by what the compensator or commit action takes.
+
+        Raises `DefinitionError` if one of those needs a result that can never be stored.
+        """
+        from .._typing.storage import codec_for
+
+        annotations = [result_type(self._written), *[it.result_type for it in self._actions]]
+        refusals = []
+        for annotation in annotations:
+            try:
+                if hint_for(annotation).members != ANY.members:
+                    return codec_for(annotation)
+            except DefinitionError as error:
+                refusals.append(error)
+        if refusals and self._actions:
+            raise DefinitionError(
+                f"the result of {self.name} would not outlast a crash: {refusals[0]}"
+            )
+        return codec_for(Any)
+
+    @functools.cached_property
+    def arguments_codec(self) -> "Codec":
+        """For what `convert` gives."""
+        return self._parameters.codec()
+
+    @functools.cached_property
+    def dependency_hints(self) -> list[Hint]:
+        """What it and its hooks ask for with `ToolContext[D]`."""
+        contexts = [self._contexts, self._approval_contexts, *[it.contexts for it in self._actions]]
+        hints = [hint_for(wanted) for each in contexts for wanted in each.values()]
+        return [hint for hint in hints if Any not in hint.members]
+
+    def check_dependencies(self, dependencies: D_contra) -> None:
+        """Raise `DefinitionError` if they are missing, or not of the class that it asks for."""
+        for hint in self.dependency_hints:
+            if not is_instance(dependencies, hint):
+                wanted = " | ".join(map(type_name, hint.members))
+                given = "none" if dependencies is None else f"a {type(dependencies).__name__}"
+                raise DefinitionError(
+                    f"{self.name} needs dependencies of the type {wanted}, but got {given}; "
+                    "pass dependencies= to the agent or the call"
+                )
 
 
-AnyTool = Tool[..., Any]
+AnyTool: TypeAlias = Tool[..., Any, Any]
 
 
 class _Decorator(Protocol):
-    def __call__(self, function: Callable[P, R], /) -> Tool[P, R]: ...
+    @overload
+    def __call__(self, function: First[P, R, ToolContext[T]], /) -> Tool[P, R, T]: ...
+    @overload
+    def __call__(self, function: Second[P, R, ToolContext[T]], /) -> Tool[P, R, T]: ...
+    @overload
+    def __call__(self, function: Third[P, R, ToolContext[T]], /) -> Tool[P, R, T]: ...
+    @overload
+    def __call__(self, function: Fourth[P, R, ToolContext[T]], /) -> Tool[P, R, T]: ...
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Tool[P, R, object]: ...
 
 
 @overload
+def tool(function: First[P, R, ToolContext[T]], /) -> Tool[P, R, T]: ...
+@overload
+def tool(function: Second[P, R, ToolContext[T]], /) -> Tool[P, R, T]: ...
+@overload
+def tool(function: Third[P, R, ToolContext[T]], /) -> Tool[P, R, T]: ...
+@overload
+def tool(function: Fourth[P, R, ToolContext[T]], /) -> Tool[P, R, T]: ...
+@overload
 def tool(
     function: Callable[P, R], /, *, name: str | None = None, **options: Unpack[ToolOptions]
-) -> Tool[P, R]: ...
+) -> Tool[P, R, object]: ...
 @overload
 def tool(name: str | None = None, **options: Unpack[ToolOptions]) -> _Decorator: ...
 def tool(function: Any = None, /, name: str | None = None, **options: Any) -> Any:  # type: ignore[misc]

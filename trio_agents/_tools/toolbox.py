@@ -35,6 +35,12 @@ class Toolbox:
                 raise DefinitionError(f"{tool.name} needs approval, so the agent needs approver=")
             self.by_name[tool.name] = tool
         self.specs = [tool.spec for tool in self.by_name.values()]
+        self._dependent = [tool for tool in self.by_name.values() if tool.dependency_hints]
+
+    def check_dependencies(self, dependencies: object) -> None:
+        """Raise `DefinitionError` unless they are what each tool's `ToolContext[D]` asks for."""
+        for tool in self._dependent:
+            tool.check_dependencies(dependencies)
 
     def find(self, name: str) -> AnyTool:
         if name not in self.by_name:
@@ -50,7 +56,7 @@ class ToolSupply:
         if isinstance(tools, Tool) or hasattr(tools, "list_tools"):
             raise DefinitionError(f"tools takes a list: tools=[{tools!r}]")
         self._has_approver = has_approver
-        self._define = functools.lru_cache(maxsize=1024)(Tool)
+        self._define: Callable[[Any], AnyTool] = functools.lru_cache(maxsize=1024)(Tool)
         self._choose = tools if callable(tools) else None
         ready, self._sources = self._sort(() if callable(tools) else tools)
         self.fixed = Toolbox(ready, has_approver=has_approver)

@@ -1,0 +1,33 @@
+"""A tool's result as the model gets it."""
+
+from typing import Any
+
+from .._typing.plain import EncodingError, to_plain
+from .._vocabulary.json import dumps
+from .._vocabulary.messages import Document, Image, InputPart, Media
+
+__all__ = ["EncodingError", "render"]
+
+
+def render(result: Any) -> InputPart | list[InputPart]:
+    """Text and files as they are, and the rest as JSON. Raises `EncodingError`.
+
+    A file inside a record follows the JSON, which has a note in its place.
+    """
+    if isinstance(result, str | Image | Document):
+        return result
+    if isinstance(result, list | tuple) and any(isinstance(item, Media) for item in result):
+        parts = [render(item) for item in result]
+        return [each for part in parts for each in (part if isinstance(part, list) else [part])]
+    files: list[Any] = []
+
+    def attach(file: Media) -> str:
+        files.append(file)
+        return f"[attached file {len(files)}: {file.name or file.media_type or file.url}]"
+
+    plain = to_plain(result, attach)
+    try:
+        text = dumps(plain).decode()
+    except (ValueError, RecursionError) as error:  # Such as an integer of 5,000 digits.
+        raise EncodingError(str(error)) from None
+    return [text, *files] if files else text
