@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import dataclass
+from typing import Literal
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -199,3 +201,51 @@ async def test_it_commits_only_in_the_read_that_ends_it(leave):
         assert ledger.standing == (["a"] if ended else [])
 
     assert await cancellation_sweep(scenario) > 10
+
+
+@dataclass
+class Stop:
+    city: str
+    nights: int
+    note: str = ""
+
+
+class Tour(pydantic.BaseModel):
+    stops: list[Stop] = []
+    pace: Literal["slow", "fast"] = "fast"
+
+
+async def typed_values(output, text, size=1):
+    async with Agent(ScriptedModel(cut(text, size))).stream("go", output=output) as events:
+        return [value async for value in events.partial_values(typed=True)]
+
+
+async def test_typed_values_hold_what_validates_so_far():
+    stops = '[{"city": "Oslo", "nights": 12, "note": "ab"}, {"city": "Nice", "nights": 1}]'
+    oslo, nice = Stop("Oslo", 12, "ab"), Stop("Nice", 1)
+    grown = [[], [Stop("Oslo", 12)], [Stop("Oslo", 12, "a")], [oslo], [oslo, nice]]
+    assert await typed_values(list[Stop], f'{{"value": {stops}}}') == grown
+    assert await typed_values(Tour, f'{{"stops": {stops}, "pace": "slow"}}') == [
+        *[Tour(stops=it) for it in grown],
+        Tour(stops=[oslo, nice], pace="slow"),
+    ]
+    assert await typed_values(Stop, '{"city": "Oslo", "nights": 2}') == [Stop("Oslo", 2)]
+
+
+async def test_typed_values_take_work_in_proportion_to_the_answer():
+    built = []
+
+    @dataclass
+    class Item:
+        n: int
+
+        def __post_init__(self):
+            built.append(1)
+
+    work = []
+    for count in (1000, 4000):
+        values = await typed_values(list[Item], json.dumps([{"n": 1}] * count), 40)
+        assert len(values[-1]) == count
+        work.append(len(built))
+        built.clear()
+    assert work[1] < 6 * work[0]

@@ -343,3 +343,59 @@ async def test_an_early_tool_is_reported_although_its_round_fails(autojump_clock
     stream = Agent(model, tools=[look]).implement(Trips).callbacks("go", "c")
     await stream.on_tool_executed(log.append).on_error(log.append).run()
     assert [type(entry).__name__ for entry in log] == ["ToolExecution", "ModelError"]
+
+
+class Bodies(Protocol):
+    def empty(self, card: str) -> str: ...
+    def refuses(self, card: str) -> str:
+        message = f"no answer for {card}"
+        raise NotImplementedError(message)
+
+    def guarded(self, card: str) -> str:
+        if not card:
+            raise NotImplementedError
+        return "ours"
+
+    def nothing(self, card: str) -> str | None:
+        return None
+
+    def fails(self, card: str) -> str:
+        raise KeyError
+
+    def yields(self, card: str) -> str:
+        yield
+
+
+def test_a_method_with_a_real_body_is_never_sent_to_the_model():
+    model = ScriptedModel("theirs", repeat=True)
+    service = Agent(model).implement(Bodies)
+    assert (service.guarded("4"), service.nothing("4"), [*service.yields("4")]) == (
+        "ours",
+        None,
+        [None],
+    )
+    with pytest.raises(KeyError):
+        service.fails("4")
+    assert not model.requests
+    assert (service.empty("4"), service.refuses("4")) == ("theirs", "theirs")
+
+    class Both(Protocol):
+        @prompt(user="{card}")
+        def last_four(self, card: str) -> str:
+            return card[-4:]
+
+    with pytest.raises(DefinitionError, match="both @prompt and a body"):
+        Agent(model).implement(Both)
+
+
+def test_an_argument_reaches_the_model_whole():
+    class Analyst(Protocol):
+        @prompt(user="Sum {values}")
+        def total(self, values: object) -> str: ...
+
+    model = ScriptedModel("3")
+    analyst = Agent(model).implement(Analyst)
+    analyst.total(range(3))
+    assert model.requests[0].messages[-1].text == "Sum [0,1,2]"
+    with pytest.raises(ValueError, match="cannot encode"):
+        analyst.total(object())

@@ -2,9 +2,11 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from datetime import date, time, timedelta
 from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from .._typing.inspection import is_union, resolve, signature_of
+from .._typing.plain import to_plain
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.messages import InputPart, Media, UserMessage
 from .._vocabulary.templates import Template, as_text
@@ -109,7 +111,7 @@ class Declaration:
             values = bound.arguments
         parts: list[Any] = []
         if self._user is not None:
-            parts.append(self._user.render(values))
+            parts.append(_rendered(self._user, values))
         elif self._message is not None:
             parts += _as_parts(values[self._message])
         for name in self._attachments:
@@ -117,11 +119,22 @@ class Declaration:
                 parts += files if isinstance(files, list | tuple) else [files]
         options = {option: values[name] for option, name in self._options.items()}
         if self._system is not None:
-            options["system"] = self._system.render(values)
+            options["system"] = _rendered(self._system, values)
         return UserMessage(parts), options
 
 
 def _as_parts(value: Any) -> Iterable[InputPart | Media]:
     if isinstance(value, UserMessage):
         return value.parts
-    return [value if isinstance(value, Media) else as_text(value)]
+    return [value if isinstance(value, Media) else as_text(_whole(value))]
+
+
+def _rendered(template: Template, values: dict[str, Any]) -> str:
+    return template.render({name: _whole(values[name]) for name in template.names})
+
+
+def _whole(value: Any) -> Any:
+    """A value goes to the model as a tool's result does, never as a `str()` that is cut short."""
+    if isinstance(value, str | date | time | timedelta):  # These read best as their own text.
+        return value
+    return to_plain(value)

@@ -3,6 +3,7 @@
 import dis
 import functools
 import inspect
+import linecache
 import types
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias, get_args
@@ -60,12 +61,30 @@ _STREAMS: dict[Any, Adapter] = {
 
 def _is_stub(function: types.FunctionType) -> bool:
     """Whether its body is only `...`, `pass`, a docstring or `raise NotImplementedError`."""
-    if hasattr(function, PROMPT_ATTRIBUTE) or function.__code__.co_names == (
-        "NotImplementedError",
+    code = inspect.unwrap(function).__code__
+    steps = list(dis.get_instructions(code))
+    if code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR) or any(
+        "JUMP" in step.opname for step in steps
     ):
-        return True
-    loads = [step for step in dis.get_instructions(function) if step.opname.startswith(_LOADS)]
-    return all(step.argval is None for step in loads)
+        return False
+    returns = [step for step in steps if step.opname in ("RETURN_VALUE", "RETURN_CONST")]
+    if not returns:  # It always raises.
+        return (
+            code.co_names == ("NotImplementedError",)
+            and sum(it.opname == "CALL" for it in steps) <= 1
+        )
+    loads = [step for step in steps if step.opname.startswith(_LOADS)]
+    return all(step.argval is None for step in loads) and not any(
+        _source_of(step, code) in ("return", "return None", "None") for step in returns
+    )
+
+
+def _source_of(step: dis.Instruction, code: types.CodeType) -> str:
+    """`return None` compiles to what `pass` does, so only the source tells them apart."""
+    at = step.positions
+    if at is None or at.lineno is None or at.lineno != at.end_lineno:
+        return ""
+    return linecache.getline(code.co_filename, at.lineno)[at.col_offset : at.end_col_offset]
 
 
 def _method(agent: "Agent", stub: types.FunctionType, adapters: Mapping[Any, Adapter]) -> Any:
@@ -109,8 +128,15 @@ def implement(agent: "Agent", interface: Any, adapters: Mapping[Any, Adapter]) -
     for name in dir(interface):
         member = inspect.getattr_static(interface, name, None)
         public = not name.startswith("_") or name == "__call__"
-        if public and inspect.isfunction(member) and _is_stub(member):
+        if not (public and inspect.isfunction(member)):
+            continue
+        if _is_stub(member):
             methods[name] = _method(agent, member, adapters)
+        elif hasattr(member, PROMPT_ATTRIBUTE):
+            raise DefinitionError(
+                f"{member.__qualname__} has both @prompt and a body, which would never run; "
+                "make its body `...`, or remove @prompt"
+            )
     if not methods:
         raise DefinitionError(f"{interface.__name__} declares no method to implement")
     return types.new_class(

@@ -1,18 +1,32 @@
 """The two kinds of a tool's parameters: a function's own, and those of a JSON Schema."""
 
-import copy
 import inspect
+import numbers
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from .._typing.conversion import ObjectShape
 from .._typing.fields import with_pydantic_field
+from .._typing.foreign_schemas import with_nulls
 from .._typing.inspection import NO_DEFAULT, Field, resolve
+from .._typing.mismatch import expected
+from .._typing.repairs import Place, with_repairs
 from .._typing.schema import object_schema
+from .._typing.validation import SchemaError, Validator
+from .._vocabulary.errors import DefinitionError
+from .._vocabulary.json import copied
 from .signatures import require_by_name
 
 if TYPE_CHECKING:
     from .._typing.storage import Codec
+
+_PYTHON_TYPES = {
+    "string": str,
+    "number": numbers.Real,
+    "boolean": bool,
+    "array": list,
+    "object": dict,
+}
 
 
 class TypedParameters:
@@ -38,7 +52,7 @@ class TypedParameters:
         self._optional = [field for field in self._fields if not field.required]
 
     def convert(self, value: Any) -> dict[str, Any]:
-        arguments = self._shape.convert(value)
+        arguments = with_repairs(self._shape.convert, value, self.schema)
         for field in self._optional:
             if field.name not in arguments:
                 arguments[field.name] = field.make_default(arguments)
@@ -57,11 +71,29 @@ class SchemaParameters:
     """They are validated, and passed as one dict."""
 
     def __init__(self, schema: Mapping[str, Any], tool: str) -> None:
-        self.schema = schema
-        self.types = dict.fromkeys(schema.get("properties", {}), Any)
+        self.schema, self._checked_by = schema, with_nulls(schema)
+        try:
+            self._validator = Validator(self._checked_by)
+        except SchemaError as error:
+            raise DefinitionError(f"the schema of {tool} is not valid: {error}") from None
+
+    @property
+    def types(self) -> dict[str, Any]:
+        top, types = Place(self._checked_by, [self._checked_by]), {}
+        for name in top.keys:
+            kinds = top.at_key(name).kinds - {"null"}
+            types[name] = _PYTHON_TYPES[kinds.pop()] if len(kinds) == 1 else Any
+        return types
 
     def convert(self, value: Any) -> dict[str, Any]:
-        arguments: dict[str, Any] = copy.deepcopy(value)
+        return with_repairs(self._checked, value, self._checked_by)
+
+    def _checked(self, value: Any) -> dict[str, Any]:
+        if type(value) is not dict:
+            raise expected("an object", value)
+        self._validator.check(value)
+        # A copy, or an executor that changed its arguments would change history.
+        arguments: dict[str, Any] = copied(value)
         return arguments
 
     def call(self, function: Callable[..., Any], arguments: Any, contexts: dict[str, Any]) -> Any:

@@ -6,6 +6,7 @@ import inspect
 import re
 import types
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -29,6 +30,7 @@ from .._typing.hints import ANY, Hint, hint_for
 from .._typing.inspection import defining_function, type_name
 from .._typing.mismatch import MismatchError, mismatch
 from .._vocabulary.errors import DefinitionError, ToolArgumentsError
+from .._vocabulary.json import is_too_deep, loads
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.requests import ToolSpec
 from .context import ToolContext
@@ -105,7 +107,9 @@ class Tool(Generic[P, R_co, D_contra]):
     Its type has the function's parameters and result, and the dependencies that it needs.
     """
 
-    if not TYPE_CHECKING:  # Before Python 3.13, `Generic` knows no default for the last of them.
+    if TYPE_CHECKING:  # See `_Function` in toolbox.py.
+        __sizeof__: None  # type: ignore[assignment]
+    else:  # Before Python 3.13, `Generic` knows no default for the last of them.
         __class_getitem__ = classmethod(types.GenericAlias)
 
     def __init__(
@@ -305,9 +309,8 @@ class Tool(Generic[P, R_co, D_contra]):
     def convert(self, call: ToolCall) -> dict[str, Any]:
         """The arguments as their annotated types, with defaults. Raises `ToolArgumentsError`."""
         try:
-            if call.arguments is None:
-                raise mismatch(f"it is not a JSON object: {call.raw_arguments[:200]}")
-            return self._parameters.convert(call.arguments)
+            given = _unquoted(call.raw_arguments) if call.arguments is None else call.arguments
+            return self._parameters.convert(given)
         except MismatchError as error:
             raise ToolArgumentsError(f"Wrong arguments for {self.name}. {error}") from None
         except RecursionError:
@@ -378,6 +381,15 @@ class Tool(Generic[P, R_co, D_contra]):
                     f"{self.name} needs dependencies of the type {wanted}, but got {given}; "
                     "pass dependencies= to the agent or the call"
                 )
+
+
+def _unquoted(raw: str) -> Any:
+    """Some models write the whole object of arguments as a JSON string."""
+    with suppress(ValueError):
+        value = loads(text) if type(text := loads(raw)) is str else None
+        if type(value) is dict and not is_too_deep(value):
+            return value
+    raise mismatch(f"it is not a JSON object: {raw[:200]}")
 
 
 AnyTool: TypeAlias = Tool[..., Any, Any]

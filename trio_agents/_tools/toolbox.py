@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias
 from .._offload import require_async
 from .._vocabulary.errors import DefinitionError, UnknownToolError
 from .._vocabulary.results import Invocation
+from .context import D
 from .tool import AnyTool, Tool
 
 
@@ -17,8 +18,18 @@ class ToolSource(Protocol):
     async def list_tools(self, invocation: Invocation, /) -> Sequence[AnyTool]: ...
 
 
-ToolList: TypeAlias = Iterable[Callable[..., Any] | ToolSource]
-Tools: TypeAlias = ToolList | Callable[[Invocation], ToolList | Awaitable[ToolList]]
+class _Function(Protocol):
+    """Any callable but a `Tool`, which a checker must match by its dependencies instead.
+
+    A protocol cannot exclude a class, so `Tool` tells checkers that it lacks this method.
+    """
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def __sizeof__(self) -> int: ...
+
+
+ToolList: TypeAlias = Iterable[Tool[..., Any, D] | _Function | ToolSource]
+Tools: TypeAlias = ToolList[D] | Callable[[Invocation], ToolList[D] | Awaitable[ToolList[D]]]
 
 
 class Toolbox:

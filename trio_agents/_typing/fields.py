@@ -46,6 +46,10 @@ def attributes_of(record: Any) -> list[Field]:
             _of_private_attribute(name, hints.get(name, Any), info) for name, info in private
         ]
     fields = [field for field, _ in _declared(record, lenient=True)]
+    if known := vars(kind).get("__pydantic_fields__"):  # It has the aliases of a generator too.
+        fields = [
+            _of_field_info(it.name, known[it.name]) if it.name in known else it for it in fields
+        ]
     if dataclasses.is_dataclass(kind):
         held = {field.name for field in dataclasses.fields(kind)}  # An `InitVar` is not.
         fields = [field for field in fields if field.name in held]

@@ -16,7 +16,7 @@ import attrs
 import msgspec
 
 from .._vocabulary.errors import DefinitionError
-from .names import Unresolved, evaluate
+from .names import Unresolved, evaluate, value_of
 
 NO_DEFAULT: Any = inspect.Parameter.empty
 NONE = type(None)
@@ -150,7 +150,7 @@ def unalias(annotation: Any) -> Any:
     if is_alias(annotation):
         alias = kind_of(annotation)
         values = dict(zip(alias.__type_params__, get_args(annotation), strict=False))
-        return unalias(substitute(alias.__value__, values))
+        return unalias(substitute(value_of(alias), values))
     if get_origin(annotation) is typing.Final:
         return unalias(get_args(annotation)[0])
     return str if annotation is typing.LiteralString else annotation

@@ -10,6 +10,7 @@ import importlib
 import importlib.util
 import linecache
 import sys
+import traceback
 import types
 import typing
 from collections.abc import Iterator
@@ -53,6 +54,19 @@ def evaluate(
             except LookupError:
                 if not lenient:
                     raise error from None
+
+
+def value_of(alias: Any) -> Any:
+    """What a `type` statement stands for. Python evaluates it only now."""
+    try:
+        return alias.__value__
+    except NameError as error:
+        *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+        local = {variable.__name__: variable for variable in alias.__type_params__}
+        try:
+            return _find(alias.__name__, frame.f_globals, local, line, lenient=True)
+        except (LookupError, TypeError):
+            return Unresolved.named(alias.__name__)
 
 
 def _find(

@@ -2,61 +2,218 @@
 
 import functools
 import re
-from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Annotated, Any, Generic, TypeVar, get_args, get_origin
 
 from .._vocabulary.errors import DefinitionError
-from .._vocabulary.json import loads
+from .._vocabulary.json import dumps, loads
+from .._vocabulary.messages import Message, SystemMessage
 from .._vocabulary.requests import OutputSpec
-from .conversion import MismatchError, ObjectShape
-from .inspection import Field, kind_of
-from .schema import Schema, object_schema
+from . import prose, registry
+from .conversion import structure
+from .fields import with_pydantic_field
+from .hints import Hint, hint_for
+from .inspection import Field, is_pydantic, kind_of, unalias
+from .mismatch import MismatchError, mismatch
+from .prose import json_in
+from .repairs import Place, with_repairs
+from .schema import object_schema
+from .strict import strict_schema
+
+__all__ = ["WRAPPER_KEY", "OutputType", "json_in", "output_type"]
 
 T = TypeVar("T")
 
 WRAPPER_KEY = "value"
 
-# What OpenAI's strict mode refuses.
-_NOT_STRICT = {"prefixItems", "propertyNames", "oneOf", "allOf", "not", "uniqueItems"}
-_STRICT_FORMATS = (None, "date-time", "date", "time", "duration", "uuid", "email")
-_FENCE = re.compile(r"^[ \t]*```\w*[ \t]*\r?$", re.MULTILINE)
-
 
 class OutputType(Generic[T]):
-    """Providers want an object, so any other type is `wrapped` in one, under `WRAPPER_KEY`."""
+    """Providers want an object, so any other type is `wrapped` in one, under `WRAPPER_KEY`.
+
+    A union of `str` and an object or array `allows_prose`. Then `spec` is `None`, as a provider
+    would force JSON, and `instruct` puts the schema in the prompt.
+    """
 
     def __init__(self, annotation: Any) -> None:
-        field = Field(WRAPPER_KEY, annotation, required=True)
-        self._shape = ObjectShape([field])
-        schema = object_schema([field], "output")
+        field = with_pydantic_field(Field(WRAPPER_KEY, annotation, required=True))
+        self._type = field.type
+        schema = object_schema(
+            [Field(WRAPPER_KEY, field.type, True, description=field.description)], "output"
+        )
         inner = schema["properties"][WRAPPER_KEY]
-        definitions = schema.get("$defs", {})
-        inner = definitions.get(inner.get("$ref", "").rpartition("/")[2], inner)
+        definitions = {"$defs": schema["$defs"]} if "$defs" in schema else {}
+        inner = schema.get("$defs", {}).get(inner.get("$ref", "").rpartition("/")[2], inner)
+        self._schema = {**inner, **definitions}
+        self._place = Place(self._schema, [self._schema])
+        self._hint = hint_for(annotation)
         self.wrapped = "properties" not in inner
-        if not self.wrapped:
-            schema = {**inner, "$defs": definitions} if definitions else inner
-        name = re.sub(r"[^a-zA-Z0-9_-]", "_", getattr(kind_of(annotation), "__name__", "answer"))
-        strict = _strict(schema)
-        self.spec = OutputSpec(name[:64], strict or schema, strict is not None)
+        is_structured = not self._place.kinds.isdisjoint(("object", "array"))
+        self.allows_prose = is_structured and str in self._hint.members
+        self.spec: OutputSpec | None = None
+        if not self.allows_prose:
+            schema = schema if self.wrapped else self._schema
+            name = getattr(kind_of(annotation), "__name__", "answer")
+            name, strict = re.sub(r"[^a-zA-Z0-9_-]", "_", name)[:64], strict_schema(schema)
+            self.spec = OutputSpec(name, strict or schema, strict is not None)
+
+    def instruct(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """A request's messages, with the schema added if `spec` cannot carry it."""
+        if not self.allows_prose:
+            return messages
+        text = (
+            "Give your final answer as plain text, or else as JSON with no other text. "
+            f"JSON must fit this JSON Schema: {dumps(self._schema).decode()}"
+        )
+        if messages and isinstance(messages[0], SystemMessage):
+            return [SystemMessage(f"{messages[0].text}\n\n{text}"), *messages[1:]]
+        return [SystemMessage(text), *messages]
 
     def parse(self, text: str) -> T:
         """Raises `MismatchError` with what to tell the model."""
-        value = json_in(text)
-        if self.wrapped and type(value) is dict and value.keys() == {WRAPPER_KEY}:
-            value, root = value[WRAPPER_KEY], f".{WRAPPER_KEY}"
-        else:
-            root = ""
+        value = self._json_in(text)
+        if self._is_wrapper(value):
+            try:
+                return self._from_json(value[WRAPPER_KEY])
+            except MismatchError as error:
+                # It may be no wrapper, but a member whose one field has that name.
+                with suppress(MismatchError):
+                    if WRAPPER_KEY in self._place.keys:
+                        return self._from_json(value)
+                raise error.under(f".{WRAPPER_KEY}") from None
+        return self._from_json(value)
+
+    def convert(self, value: Any) -> T:
+        """A tool's result as this type. Raises `MismatchError`."""
+        from .plain import EncodingError, to_plain
+
+        output: T = value
+        with suppress(RecursionError):
+            if not _has_constraints(self._type, []) and _conforms(value, self._hint):
+                return output
         try:
-            output: T = self._shape.convert({WRAPPER_KEY: value})[WRAPPER_KEY]
-        except MismatchError as error:
-            skip = len(WRAPPER_KEY) + 1
-            raise MismatchError((root + path[skip:], why) for path, why in error.faults) from None
+            return self._from_json(to_plain(value, for_program=True))
+        except EncodingError as error:
+            raise mismatch(error.problem) from None
+
+    def partial(self, value: Any) -> T | None:
+        """The typed value of JSON that is still growing, or `None` if none of it validates yet.
+
+        What is last may be unfinished, so it is left out, from the inside, until the rest fits.
+        """
+        path = [value]
+        while type(path[-1]) in (dict, list) and path[-1]:
+            last = path[-1]
+            path.append(last[-1] if type(last) is list else last[next(reversed(last))])
+        for depth in range(len(path), 0, -1):
+            with suppress(MismatchError):
+                return self._from_json(_cut(path[:depth], depth < len(path)))
+        return None
+
+    def _from_json(self, value: Any) -> T:
+        try:
+            output: T = with_repairs(lambda it: structure(it, self._type), value, self._schema)
         except RecursionError:
-            raise MismatchError([("", "it is nested too deeply")]) from None
+            raise mismatch("it is nested too deeply") from None
         return output
 
+    def _is_wrapper(self, value: Any) -> bool:
+        is_like_one = self.wrapped and type(value) is dict and value.keys() == {WRAPPER_KEY}
+        # A model that was not shown the wrapper means the field.
+        return is_like_one and not (self.allows_prose and WRAPPER_KEY in self._place.keys)
 
-_cached: Callable[[Any], OutputType[Any]] = functools.lru_cache(maxsize=256)(OutputType)
+    def _json_in(self, text: str) -> Any:
+        for whole in (text, text := prose.without_thinking(text)):
+            with suppress(ValueError):
+                value = loads(whole)
+                is_text = self.allows_prose and not self._may_be(value)
+                return text.strip() if is_text else value
+        is_answer = self._is_answer_among_prose if self.allows_prose else self._is_answer
+        blocks = prose.fenced(text)
+        if answer := prose.only_one(blocks, self._is_answer):
+            return answer.value
+        found = list(prose.bracketed(text))
+        if answer := prose.only_one(found, is_answer):
+            return answer.value
+        broken = [it.broken for it in found if it.broken]
+        if self.allows_prose:
+            keys = [f'"{key}"' for key in self._place.keys]
+            if meant := [it for it in broken if any(key in it for key in keys)]:
+                raise prose.not_json(meant[0])
+            return text
+        if not broken and (answer := prose.only_one(prose.scalars(text), self._place.allows)):
+            return answer.value
+        # Such a value is empty, or else wrong, and its faults say most.
+        if not broken and (answer := prose.only_one(blocks or found, lambda _: True)):
+            return answer.value
+        if str in self._hint.members:
+            return text
+        raise prose.not_json(broken[-1] if broken else text)
+
+    def _may_be(self, value: Any) -> bool:
+        return self._place.allows(value) or self._is_wrapper(value)
+
+    def _is_answer(self, value: Any) -> bool:
+        """Whether it looks meant as the answer, valid or not, unlike a citation or a sample."""
+        place = self._place
+        if self._is_wrapper(value):
+            return True
+        if type(value) is dict and place.allows(value):
+            return not place.keys.isdisjoint(value) if place.keys else bool(value)
+        if type(value) is list and place.allows(value):
+            return any(place.at_index(at).allows(item) for at, item in enumerate(value))
+        return place.allows(value) and not self.allows_prose
+
+    def _is_answer_among_prose(self, value: Any) -> bool:
+        """Where the prose could be the answer too, it takes a field's name to tell."""
+        place = self._place
+        if type(value) is list and value:
+            place, value = place.at_index(0), value[0]
+        return type(value) is dict and not place.keys.isdisjoint(value)
+
+
+def _cut(path: list[Any], drops_last: bool) -> Any:
+    """The first of `path`, with the last item of the last of `path` left out if `drops_last`."""
+    if not drops_last:
+        return path[0]
+    inner: list[Any] = []
+    for container in reversed(path):
+        if type(container) is list:
+            inner = [container[:-1] + inner]
+        else:
+            key = next(reversed(copy := dict(container)))
+            del copy[key]
+            inner = [copy | dict.fromkeys([key] * len(inner), *inner)]
+    return inner[0]
+
+
+def _has_constraints(annotation: Any, seen: list[Any]) -> bool:
+    if annotation in seen:
+        return False
+    seen.append(annotation)
+    plain = unalias(annotation)
+    is_constrained = get_origin(plain) is Annotated or not hasattr(plain, "__pydantic_validator__")
+    return (is_pydantic(plain) and is_constrained) or any(
+        _has_constraints(inner, seen) for inner in get_args(plain)
+    )
+
+
+def _conforms(value: Any, hint: Hint) -> bool:
+    kind = type(value)
+    if not hint.allows(value) or (kind is bool and not hint.open and bool not in hint.members):
+        return False
+    if kind in (list, tuple, set, frozenset):
+        return all(map(_conforms, value, hint.items(kind, len(value))))
+    if kind is dict:
+        keys, each, named = hint.entries(kind)
+        return all(
+            _conforms(k, keys) and _conforms(v, named.get(k, each)) for k, v in value.items()
+        )
+    return True
+
+
+_cached = functools.lru_cache(maxsize=256)(OutputType[Any])
+registry.on_change.append(_cached.cache_clear)
 
 
 def output_type(annotation: Any) -> OutputType[Any]:
@@ -65,46 +222,3 @@ def output_type(annotation: Any) -> OutputType[Any]:
     except TypeError:
         raise DefinitionError(f"output must be a hashable type, not {annotation!r}") from None
     return _cached(annotation)
-
-
-def json_in(text: str) -> Any:
-    """The JSON of an answer that may have a code fence, or prose, around it."""
-    try:
-        return loads(text)
-    except ValueError as error:
-        fault = f"it is not valid JSON: {error}"
-    outside_thinking = text.rpartition("</think>")[2]
-    fenced = _FENCE.split(outside_thinking)
-    braced = outside_thinking[outside_thinking.find("{") : outside_thinking.rfind("}") + 1]
-    for candidate in (fenced[1] if len(fenced) == 3 else outside_thinking, braced):
-        try:
-            return loads(candidate)
-        except ValueError:
-            continue
-    raise MismatchError([("", fault)])
-
-
-def _strict(schema: Schema) -> Schema | None:
-    """The schema with every property required, or `None` if strict mode cannot express it."""
-    if schema.keys() & _NOT_STRICT or schema.get("format") not in _STRICT_FORMATS:
-        return None
-    if "$ref" in schema:
-        return {"$ref": schema["$ref"]}
-    strict = {key: value for key, value in schema.items() if key != "default"}
-    if schema.get("type") == "object":
-        if "properties" not in schema or schema.get("additionalProperties"):
-            return None
-        strict.update(required=list(schema["properties"]), additionalProperties=False)
-    elif not schema.keys() & {"type", "anyOf"}:
-        return None
-    children: list[Schema | None] = []
-    for key in schema.keys() & {"properties", "$defs"}:
-        strict[key] = {name: _strict(child) for name, child in schema[key].items()}
-        children += strict[key].values()
-    if "anyOf" in schema:
-        strict["anyOf"] = [_strict(child) for child in schema["anyOf"]]
-        children += strict["anyOf"]
-    if "items" in schema:
-        strict["items"] = _strict(schema["items"])
-        children.append(strict["items"])
-    return None if None in children else strict

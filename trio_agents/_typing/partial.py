@@ -13,6 +13,7 @@ MAX_DEPTH = 200
 # is made once enough characters have come for the items and the string that must be copied.
 _ITEMS_PER_CHARACTER = 64
 _STRING_PER_CHARACTER = 2048
+_CONVERSIONS_PER_CHARACTER = 4
 
 _LONGEST_WORD = 4400  # Python refuses integers of more than 4,300 digits.
 _THINK, _THINK_END = "<think>", "</think>"
@@ -32,9 +33,12 @@ class PartialJSON:
     A string appears as it grows, a number or a constant once it is whole, and a key with its
     value. Values never change once they are given out, but they share their finished parts.
     At a fault, or past `MAX_DEPTH`, the value stops growing: judging the text is left to others.
+    With `converted`, values come less often, as the reader then walks the whole of each.
     """
 
-    def __init__(self, *, arrays: bool = True) -> None:
+    def __init__(self, *, arrays: bool = True, converted: bool = False) -> None:
+        self._converted = converted
+        self._items = self._characters = 0
         self._start = _ANY_START if arrays else _OBJECT_START
         self._read: Callable[[str, int], int] = self._seek
         self._unread = "\n"
@@ -50,6 +54,7 @@ class PartialJSON:
     def feed(self, text: str) -> Any:
         """Take more text. Gives a new value, or `None` if there is none yet."""
         self._credit += len(text)
+        self._characters += len(text)
         text, self._unread, at = self._unread + text, "", 0
         try:
             while at < len(text):
@@ -60,6 +65,9 @@ class PartialJSON:
             return None
         items = sum(map(len, self._open))
         cost = items // _ITEMS_PER_CHARACTER + self._string_length // _STRING_PER_CHARACTER
+        if self._converted and self._open:
+            cost += self._items // _CONVERSIONS_PER_CHARACTER
+            cost += self._characters // _STRING_PER_CHARACTER
         return self.flush() if cost <= self._credit else None
 
     def flush(self) -> Any:
@@ -187,6 +195,7 @@ class PartialJSON:
         self._changed = True
 
     def _add(self, value: Any) -> None:
+        self._items += 1
         if (key := self._keys[-1]) is None:
             self._open[-1].append(value)
         else:

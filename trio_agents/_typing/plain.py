@@ -42,17 +42,22 @@ class EncodingError(ToolError, ValueError):
         self.problem, self.steps = problem, steps
 
 
-def to_plain(value: Any, on_file: abc.Callable[[Media], Any] | None = None) -> Any:
-    """`on_file` gives what stands for an image or a document. With none, it is a record."""
+def to_plain(
+    value: Any, on_file: abc.Callable[[Media], Any] | None = None, *, for_program: bool = False
+) -> Any:
+    """`on_file` gives what stands for an image or a document. With none, it is a record.
+
+    `for_program` is for JSON that is converted again, so it has secrets and pydantic's aliases.
+    """
     try:
-        return _Walk(on_file).plain(value)
+        return _Walk(on_file, for_program).plain(value)
     except RecursionError:
         raise EncodingError("it holds itself, or nests too deeply") from None
 
 
 class _Walk:
-    def __init__(self, on_file: abc.Callable[[Media], Any] | None) -> None:
-        self._on_file = on_file
+    def __init__(self, on_file: abc.Callable[[Media], Any] | None, for_program: bool) -> None:
+        self._on_file, self._for_program = on_file, for_program
         self._open_rows: set[int] = set()
 
     def plain(self, value: Any) -> Any:
@@ -67,6 +72,10 @@ class _Walk:
             return self._object(value)
         if self._on_file is not None and isinstance(value, Media):
             return self._on_file(value)
+        if self._for_program and hasattr(kind, "get_secret_value"):
+            return self.plain(value.get_secret_value())
+        if self._for_program and is_model(kind):
+            return self.plain(value.model_dump(by_alias=True, round_trip=True))
         if tables.is_orm_row(kind):
             return self._row(value)
         return self.plain(_simplified(_simplifier(kind), value))

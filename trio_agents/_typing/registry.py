@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._vocabulary.errors import DefinitionError
 from .inspection import ARRAYS, MAPPINGS, SCALARS, kind_of
+from .validation import SchemaError, Validator
 
 T = TypeVar("T")
 
@@ -37,6 +38,10 @@ def register_type(
         raise DefinitionError(f"register_type takes a class that has no JSON form, not {kind!r}")
     if not (isinstance(schema, Mapping) and callable(from_json) and callable(to_json)):
         raise DefinitionError(f"{kind.__name__} needs a JSON Schema as a dict, and two functions")
+    try:
+        Validator(schema)
+    except SchemaError as error:
+        raise DefinitionError(f"the schema of {kind.__name__} is not valid: {error}") from None
     _registered[kind] = Registration(dict(schema), from_json, to_json)
     for clear in on_change:
         clear()

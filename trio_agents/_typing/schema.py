@@ -1,7 +1,7 @@
 """JSON Schema from annotations. A type with no schema here is not supported."""
 
 import enum
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from .._vocabulary.errors import DefinitionError
@@ -14,12 +14,14 @@ from .inspection import (
     NO_DEFAULT,
     SCALARS,
     Field,
+    is_named_tuple,
     is_pydantic,
     is_record,
     is_union,
     kind_of,
     unalias,
 )
+from .registry import registration_of
 
 Schema = dict[str, Any]
 
@@ -42,13 +44,16 @@ class _Writer:
     def object(self, fields: Iterable[Field], path: str) -> Schema:
         properties, required = {}, []
         for field in fields:
-            schema = properties[field.name] = self._write(field.type, f"{path}.{field.name}")
-            if field.description:
-                schema.setdefault("description", field.description)
+            if field.key in properties:
+                raise DefinitionError(f"{path}: two fields are named {field.key}")
+            schema = properties[field.key] = dict(self._write(field.type, f"{path}.{field.name}"))
+            notes = getattr(unalias(field.type), "__metadata__", ())
+            if field.description and not any(isinstance(note, str) for note in notes):
+                # Its type may have a description too.
+                texts = dict.fromkeys([field.description, schema.get("description", "")])
+                schema["description"] = "\n\n".join(filter(None, texts))
             if field.required:
-                required.append(field.name)
-            elif type(field.default).__module__.startswith("pydantic."):
-                raise DefinitionError(f"{path}.{field.name}: put Field() in Annotated[...]")
+                required.append(field.key)
             elif isinstance(field.default, int | float | str | enum.Enum):
                 schema["default"] = loads(dumps(field.default))
         closed = {"required": required, "additionalProperties": False}
@@ -75,6 +80,8 @@ class _Writer:
             raise DefinitionError(f"{path} needs a type annotation")
         if annotation is Any or annotation is object:
             return {}
+        if known := registration_of(annotation):
+            return self._registered(known.schema, kind.__name__)
         if is_pydantic(annotation):
             return self._pydantic(annotation, path)
         if get_origin(annotation) is Annotated:
@@ -88,7 +95,7 @@ class _Writer:
                 return dict(SCALARS[kind])
             if issubclass(kind, enum.Enum) and not issubclass(kind, enum.Flag):
                 return _choices(kind)
-            if is_record(annotation):
+            if is_record(annotation) or is_named_tuple(annotation):
                 return self._record(annotation, path)
             if kind is tuple and arguments and arguments[-1] is not ...:
                 items = [self._write(item, f"{path}[]") for item in arguments]
@@ -99,7 +106,9 @@ class _Writer:
                 return {"type": "array", "items": self._write((*arguments, Any)[0], f"{path}[]")}
             if kind in MAPPINGS:
                 return self._mapping(*(arguments or (str, Any)), path=path)
-        raise DefinitionError(f"{path}: the type {annotation!r} is not supported")
+        raise DefinitionError(
+            f"{path}: the type {annotation!r} is not supported; see register_type"
+        )
 
     def _annotated(self, annotation: Any, notes: tuple[Any, ...], path: str) -> Schema:
         if any(type(note).__module__.startswith("msgspec") for note in notes):
@@ -116,7 +125,10 @@ class _Writer:
         # A dataclass with no docstring is given its signature as one.
         generated = docstring.startswith(f"{kind.__name__}(")
         description, described = parse_docstring("" if generated else docstring)
-        fields = [f._replace(description=described.get(f.name, "")) for f in fields_of(record)]
+        fields = [
+            field._replace(description=field.description or described.get(field.name, ""))
+            for field in fields_of(record)
+        ]
         schema = self.object(fields, path)
         return {"description": description, **schema} if description else schema
 
@@ -126,6 +138,14 @@ class _Writer:
             raise DefinitionError(f"{path}: the keys of a JSON object are strings, not {key!r}")
         schema = {"type": "object", "additionalProperties": self._write(value, f"{path}[]") or True}
         return {**schema, "propertyNames": names} if len(names) > 1 else schema
+
+    def _registered(self, schema: Mapping[str, Any], name: str) -> Schema:
+        """One with references of its own moves to `$defs` whole, and they move with it."""
+        text = dumps(schema).decode()
+        if '"$ref":"#' not in text:
+            return dict(schema)
+        self.definitions[name] = loads(text.replace('"$ref":"#', f'"$ref":"#/$defs/{name}'))
+        return {"$ref": f"#/$defs/{name}"}
 
     def _pydantic(self, annotation: Any, path: str) -> Schema:
         try:

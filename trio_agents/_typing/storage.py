@@ -9,7 +9,7 @@ import msgspec
 from .._vocabulary.errors import DefinitionError
 from . import stored_data
 from . import stored_forms as forms
-from .conversion import ObjectShape
+from .conversion import structure
 from .hints import ANY, Hint, field_hints, hint_for, is_collection
 from .inspection import NONE, Field, has_fields, kind_of, type_name
 from .mismatch import MismatchError, mismatch
@@ -55,16 +55,15 @@ class Codec:
         """The value that format 1 stored as plain JSON. Raises `MismatchError`."""
         if self._hint.members == (Any,):
             return data
-        field = Field("value", self.annotation, required=True)
         try:
-            object_schema([field], "the value")
+            object_schema([Field("value", self.annotation, required=True)], "the value")
         except DefinitionError:
             # msgspec wrote it, and reads types that a model is never asked for, such as bytes.
             try:
                 return msgspec.convert(data, self.annotation, str_keys=True)
             except (msgspec.ValidationError, NameError, TypeError) as error:
                 raise mismatch(str(error)) from None
-        return ObjectShape([field]).convert({"value": data})["value"]
+        return structure(data, self.annotation)
 
     def _dump(self, value: Any) -> Any:
         return stored_data.dump(value, self._hint)

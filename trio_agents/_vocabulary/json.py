@@ -35,6 +35,13 @@ def dumps(value: object) -> bytes:
         return mend_surrogates(json.dumps(plain, ensure_ascii=False)).encode()
 
 
+def copied(value: Any) -> Any:
+    """A deep copy of JSON values."""
+    if type(value) is dict:
+        return {key: copied(item) for key, item in value.items()}
+    return [copied(item) for item in value] if type(value) is list else value
+
+
 def is_too_deep(value: object) -> bool:
     level: list[Any] = [value]
     for _ in range(MAX_DEPTH + 1):
