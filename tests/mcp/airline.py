@@ -18,11 +18,11 @@ def text(words, **fields):
 
 
 class Airline:
-    def __init__(self):
+    def __init__(self, on_call=None):
         self.names = list(NAMES)
         self.seats = []
         self.waiting, self.cancelled = trio.Event(), trio.Event()
-        self.server = Server("airline", on_list_tools=self.list, on_call_tool=self.call)
+        self.server = Server("airline", on_list_tools=self.list, on_call_tool=on_call or self.call)
 
     async def list(self, context, params):
         at = int(params.cursor) if params and params.cursor else 0

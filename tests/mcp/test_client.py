@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import sys
+from datetime import date
 
 import pytest
 import trio
@@ -11,6 +12,7 @@ import trio
 pytest.importorskip("mcp.client")
 
 from mcp import types
+from mcp.server import MCPServer
 
 from tests.mcp.airline import COMMAND, NAMES, Airline
 from tests.mcp.connect import in_memory, listening
@@ -78,9 +80,53 @@ async def test_a_compensable_tool_that_broke_is_in_doubt_and_one_that_refused_is
     async with in_memory(Airline().server) as server:
         for name in ("full", "crash"):
             server.compensate(name)(lambda result: pytest.fail("there is nothing to undo"))
+            with pytest.raises(CompensationError, match="in doubt"):
+                await agent_for(server, name).run("Go")
+        refused = Agent(ScriptedModel(tool_call("full", flight=1), "Done."), tools=[server])
+        assert (await refused.run("Go")).output == "Done."
+        server.configure("full", errors_did_nothing=True)
         assert (await agent_for(server, "full").run("Go")).output == "Done."
-        with pytest.raises(CompensationError, match="in doubt"):
-            await agent_for(server, "crash").run("Go")
+
+
+async def test_arguments_that_the_sdks_server_refuses_are_not_in_doubt():
+    bank = MCPServer("bank")
+
+    @bank.tool()
+    def charge(day: date) -> None: ...
+
+    async with in_memory(bank._lowlevel_server) as server:
+        server.compensate("charge")(lambda result: pytest.fail("there is nothing to undo"))
+        agent = Agent(ScriptedModel(tool_call("charge", day="today"), "Done."), tools=[server])
+        [execution] = (await agent.run("Go")).tool_executions
+    assert execution.message.status == "error"
+
+
+async def test_actions_take_their_options_and_get_the_arguments_as_they_were_sent():
+    airline, seen = Airline(), []
+
+    def to_seat(result, own):
+        seen.append(own)
+        return {"seat": "LH1"}
+
+    async with in_memory(airline.server, trusted=True) as server:
+        server.compensate_with("seats", "cancel", to_seat, idempotent=True, rewind_for=60)
+        server.on_commit_with("book", "seats", to_seat, idempotent=True)
+        server.configure("book", ends_call=True)
+        tools = {tool.name: tool for tool in await server.list_tools()}
+        undo, book = tools["seats"].compensator, tools["book"]
+        assert (undo.idempotent, undo.rewind_for) == (True, 60)
+        assert (book.commit_action.idempotent, book.ends_call, book.read_only) == (
+            True,
+            True,
+            False,
+        )
+        airline.seats.append("LH1")
+        model = ScriptedModel(tool_call("seats", flight=None), ModelError("down"))
+        with pytest.raises(ModelError):
+            await Agent(model, tools=[server]).run("Go")
+        with pytest.raises(DefinitionError, match="no option 'aproval'"):
+            server.configure("book", aproval=True)
+    assert (seen, airline.seats) == ([{}], [])
 
 
 async def test_a_local_compensator_gets_the_result_and_the_arguments():
@@ -194,15 +240,6 @@ async def test_servers_close_in_any_order_and_leave_no_process():
     for pid in pids:
         with pytest.raises(ProcessLookupError):
             os.kill(pid, 0)
-
-
-async def test_a_lost_reply_is_in_doubt_and_a_dead_server_is_a_clear_error():
-    async with MCPTools.stdio(*COMMAND) as server:
-        server.compensate("die")(lambda result: None)
-        with pytest.raises(CompensationError, match="in doubt"):
-            await agent_for(server, "die").run("Go")
-        with pytest.raises(MCPServerError, match="has exited"):
-            await agent_for(server, "seats").run("Go")
 
 
 async def test_a_server_that_has_stopped_reading_cannot_hold_up_cancellation():

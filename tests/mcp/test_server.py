@@ -14,7 +14,7 @@ import trio
 
 pytest.importorskip("mcp.client")
 
-from mcp import Client
+from mcp import Client, MCPError, types
 
 from tests.asyncio_bridge.support import BOOK, Seats, in_asyncio
 from tests.durable.world import World, booking, by_round, die_during
@@ -27,6 +27,8 @@ from trio_agents import (
     BlockingComponentError,
     DefinitionError,
     Dependencies,
+    Document,
+    Image,
     ModelError,
     Result,
     TextStream,
@@ -254,3 +256,34 @@ async def test_an_asyncio_agent_is_refused_on_trio_before_recovery():
     server = mcp_server(AsyncioAgent(ScriptedModel()))
     with pytest.raises(UsageError, match="needs an asyncio server"):
         await server.lifespan(server).__aenter__()
+
+
+async def test_images_and_documents_go_as_such():
+    chart, pdf = (
+        Image(b"\x89PNG", "image/png"),
+        Document(b"%PDF", "application/pdf", name="a b.pdf"),
+    )
+
+    class Reports:
+        async def chart(self) -> Image:
+            return chart
+
+        async def report(self) -> dict:
+            return {"title": "Sales", "files": [pdf, Image(url="https://example.com/a.png")]}
+
+        async def handle(self) -> object:
+            return object()
+
+    reports = Reports()
+    server = mcp_server(reports.chart, reports.report, reports.handle)
+    async with Client(server) as client:
+        [block] = (await client.call_tool("chart")).content
+        result = await client.call_tool("report")
+        with pytest.raises(MCPError, match="succeeded, but"):  # An error result would mean undone.
+            await client.call_tool("handle")
+    assert isinstance(block, types.ImageContent)
+    assert [it.type for it in result.content] == ["text", "resource", "resource_link"]
+    assert result.structured_content["files"][0] == "[attached file 1: a b.pdf]"
+    async with in_memory(server) as ours:
+        assert await ours.call("chart") == [chart]
+        assert (await ours.call("report"))[1].data == pdf.data

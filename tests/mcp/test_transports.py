@@ -24,7 +24,7 @@ from tests.mcp import travel_agent
 from tests.mcp.airline import COMMAND, Airline
 from tests.mcp.connect import in_memory, listening
 from trio_agents import Agent, CompensationError
-from trio_agents.mcp import MCPServerError, MCPTools, _child, _client, _lines, _transports
+from trio_agents.mcp import MCPServerError, MCPTools, _child, _lines, _listing, _transports
 from trio_agents.testing import ScriptedModel, tool_call
 
 TOO_LARGE = "a message was larger than"
@@ -48,7 +48,7 @@ REPLY = '{"jsonrpc":"2.0","id":ID,"result":{"content":[{"type":"text","text":"%s
 
 @pytest.fixture
 def small_cap(monkeypatch):
-    for module in (_client, _lines, _transports):
+    for module in (_lines, _listing, _transports):
         monkeypatch.setattr(module, "MAX_MESSAGE_BYTES", 1_000_000)
 
 

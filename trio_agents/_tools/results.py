@@ -1,8 +1,10 @@
 """A tool's result as the model gets it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from .._typing.plain import EncodingError, to_plain
+from .._typing.shown import ShownAs
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import Document, Image, InputPart, Media
 
@@ -16,9 +18,10 @@ def render(result: Any) -> InputPart | list[InputPart]:
     """
     if isinstance(result, str | Image | Document):
         return result
-    if isinstance(result, list | tuple) and any(isinstance(item, Media) for item in result):
-        parts = [render(item) for item in result]
-        return [each for part in parts for each in (part if isinstance(part, list) else [part])]
+    if isinstance(result, ShownAs):
+        return _each(result.parts)
+    if isinstance(result, list | tuple) and not {Image, Document}.isdisjoint(map(type, result)):
+        return _each(result)
     files: list[Any] = []
 
     def attach(file: Media) -> str:
@@ -31,3 +34,8 @@ def render(result: Any) -> InputPart | list[InputPart]:
     except (ValueError, RecursionError) as error:  # Such as an integer of 5,000 digits.
         raise EncodingError(str(error)) from None
     return [text, *files] if files else text
+
+
+def _each(items: Iterable[Any]) -> list[InputPart]:
+    parts = [render(item) for item in items]
+    return [each for part in parts for each in (part if isinstance(part, list) else [part])]

@@ -6,7 +6,9 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from .._offload import require_async
+from .._typing.output import with_instructions
 from .._vocabulary.errors import DefinitionError, UnknownToolError
+from .._vocabulary.messages import Message
 from .._vocabulary.results import Invocation
 from .context import D
 from .tool import AnyTool, Tool
@@ -47,6 +49,12 @@ class Toolbox:
             self.by_name[tool.name] = tool
         self.specs = [tool.spec for tool in self.by_name.values()]
         self._dependent = [tool for tool in self.by_name.values() if tool.dependency_hints]
+        texts = dict.fromkeys([tool.instructions for tool in self.by_name.values()])
+        self._instructions = "\n\n".join(filter(None, texts))
+
+    def instruct(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """A request's messages, with the instructions that come with these tools."""
+        return with_instructions(messages, self._instructions) if self._instructions else messages
 
     def check_dependencies(self, dependencies: object) -> None:
         """Raise `DefinitionError` unless they are what each tool's `ToolContext[D]` asks for."""

@@ -21,7 +21,7 @@ from .repairs import Place, with_repairs
 from .schema import object_schema
 from .strict import strict_schema
 
-__all__ = ["WRAPPER_KEY", "OutputType", "json_in", "output_type"]
+__all__ = ["WRAPPER_KEY", "OutputType", "json_in", "output_type", "with_instructions"]
 
 T = TypeVar("T")
 
@@ -65,9 +65,7 @@ class OutputType(Generic[T]):
             "Give your final answer as plain text, or else as JSON with no other text. "
             f"JSON must fit this JSON Schema: {dumps(self._schema).decode()}"
         )
-        if messages and isinstance(messages[0], SystemMessage):
-            return [SystemMessage(f"{messages[0].text}\n\n{text}"), *messages[1:]]
-        return [SystemMessage(text), *messages]
+        return with_instructions(messages, text)
 
     def parse(self, text: str) -> T:
         """Raises `MismatchError` with what to tell the model."""
@@ -170,6 +168,13 @@ class OutputType(Generic[T]):
         if type(value) is list and value:
             place, value = place.at_index(0), value[0]
         return type(value) is dict and not place.keys.isdisjoint(value)
+
+
+def with_instructions(messages: Sequence[Message], text: str) -> list[Message]:
+    """With `text` at the end of the system message."""
+    if messages and isinstance(messages[0], SystemMessage):
+        return [SystemMessage(f"{messages[0].text}\n\n{text}"), *messages[1:]]
+    return [SystemMessage(text), *messages]
 
 
 def _cut(path: list[Any], drops_last: bool) -> Any:

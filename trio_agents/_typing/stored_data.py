@@ -23,6 +23,7 @@ from .inspection import (
     type_name,
 )
 from .mismatch import MismatchError, mismatch, path_of
+from .shown import ShownAs
 
 TAG = "$stored"
 _UNCHECKED = "unchecked"  # The tag of a value that did not fit its annotation.
@@ -91,6 +92,8 @@ def _classes_named(hint: Hint) -> list[type]:
 
 
 def dump(value: Any, hint: Hint) -> Any:
+    if type(value) is ShownAs:
+        value = dict(value)
     if not hint.allows(value):
         return tagged(_UNCHECKED, dump(value, ANY))
     if _is_safe(value):

@@ -11,7 +11,7 @@ import trio
 from .._vocabulary.extras import needs_extra
 from .._vocabulary.json import dumps, loads
 from .._vocabulary.listening import logger
-from ._lines import Lines, TooLarge
+from ._lines import Exited, Lines, TooLarge
 
 with needs_extra("mcp"):
     import anyio
@@ -33,6 +33,7 @@ async def _read(stdout: trio.abc.ReceiveStream, session: ObjectSendStream[Any]) 
             async for data in stdout:
                 for message in map(_parse, lines.feed(data)):
                     await session.send(message)
+            await session.send(Exited())  # So that no later request is sent, and left in doubt.
     async for _ in stdout:  # A server that is stuck in a write could not exit.
         pass
 

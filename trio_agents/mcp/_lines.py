@@ -12,6 +12,10 @@ class TooLarge(Exception):
         super().__init__(f"a message was larger than {MAX_MESSAGE_BYTES:,} bytes")
 
 
+class Exited(Exception):
+    """The server has closed its output."""
+
+
 class Lines:
     """It does no I/O: bytes go in, and whole lines come out."""
 

@@ -14,16 +14,17 @@ import trio
 from .._front.agent import Agent
 from .._front.startup import recover_at_start
 from .._front.streams import EventStream, TextStream
+from .._tools.results import EncodingError
 from .._tools.toolbox import Toolbox
 from .._vocabulary import errors
 from .._vocabulary.events import BeforeToolExecution
 from .._vocabulary.extras import needs_extra
-from .._vocabulary.json import dumps, loads
 from .._vocabulary.listening import logger
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.results import Result
 from ..asyncio import AsyncioAgent
 from ..asyncio._either_loop import from_trio, on_trio, require_asyncio
+from ._content import result_of
 from ._exposed import agent_of, tools_of
 from ._lines import Lines, TooLarge
 
@@ -90,7 +91,7 @@ def mcp_server(
         finally:
             del running[ended]
             ended.set()
-        return _success(output.output if isinstance(output, Result) else output)
+        return _success(params.name, output.output if isinstance(output, Result) else output)
 
     return Server(
         name,
@@ -117,12 +118,13 @@ def _result(text: str, **fields: Any) -> types.CallToolResult:
     return types.CallToolResult(content=[types.TextContent(text=text)], **fields)
 
 
-def _success(output: object) -> types.CallToolResult:
-    encoded = dumps("Done." if output is None else output)
-    plain = loads(encoded)
-    if isinstance(plain, dict):
-        return _result(encoded.decode(), structured_content=plain)
-    return _result(plain if isinstance(plain, str) else encoded.decode())
+def _success(name: str, output: object) -> types.CallToolResult:
+    try:
+        return result_of(output)
+    except EncodingError:
+        logger.exception("the result of the MCP tool %s cannot be sent", name)
+        message = "The call succeeded, but its result cannot be sent."
+        raise MCPError(types.INTERNAL_ERROR, message) from None
 
 
 def _failure(name: str, error: Exception) -> types.CallToolResult:

@@ -1,9 +1,10 @@
 """The two ways to reach a server."""
 
 import os
+import re
 import shutil
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager
 from io import BytesIO
 from os import PathLike, fspath
@@ -15,8 +16,9 @@ import trio
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.extras import needs_extra
 from ._child import child
-from ._connection import Transport
 from ._lines import MAX_MESSAGE_BYTES, TooLarge
+from ._session import Transport
+from ._waits import paused, waits_of_session
 
 with needs_extra("mcp"):
     import httpx2
@@ -29,6 +31,7 @@ _EXAMPLE = 'MCPTools.stdio("python", "server.py")'
 # The SDK would report these as if the tool itself had answered with an error.
 _REFUSED = (401, 403)
 _NOT_FROM_THE_SERVER = (429, 502, 503, 504)
+_NO_SESSION = re.compile(rb"session[ -]id|server not initialized", re.IGNORECASE)
 
 
 def stdio(
@@ -60,7 +63,27 @@ def stdio(
     return Path(command).name, lambda: connect(parameters, log)
 
 
-async def _read_within_cap(response: httpx2.Response) -> None:
+class _Unhurried(httpx2.Auth):
+    """Stops the clocks of silence while `auth` works, as it may wait for a person to sign in."""
+
+    def __init__(self, auth: httpx2.Auth) -> None:
+        self._auth = auth
+
+    async def async_auth_flow(
+        self, request: httpx2.Request
+    ) -> AsyncGenerator[httpx2.Request, httpx2.Response]:
+        response: Any = None
+        async with aclosing(self._auth.async_auth_flow(request)) as flow:
+            while True:
+                try:
+                    with paused(waits_of_session.get()):
+                        request = await flow.asend(response)
+                except StopAsyncIteration:
+                    return
+                response = yield request
+
+
+async def _read_within_cap(response: httpx2.Response) -> bytes:
     """Replace the body with its decoded bytes, as a small compressed one can be huge."""
     coded = httpx2.Response(200, headers=response.headers, stream=response.stream)
     body = BytesIO()
@@ -71,7 +94,8 @@ async def _read_within_cap(response: httpx2.Response) -> None:
             if body.tell() > MAX_MESSAGE_BYTES:
                 raise httpx2.TransportError(str(TooLarge()))
     response.headers.pop("content-encoding", None)
-    response.stream = httpx2.ByteStream(body.getvalue())
+    response.stream = httpx2.ByteStream(whole := body.getvalue())
+    return whole
 
 
 def http(
@@ -95,12 +119,16 @@ def http(
         if response.request.method == "POST" and response.status_code in failures:
             raise httpx2.TransportError(f"HTTP {response.status_code} {response.reason_phrase}")
         if not response.headers.get("content-type", "").lower().startswith("text/event-stream"):
-            await _read_within_cap(response)
+            body = await _read_within_cap(response)
+            # The protocol has 404 for a session that a restart has lost, but many servers say 400.
+            had_session = "mcp-session-id" in response.request.headers
+            if had_session and response.status_code == 400 and _NO_SESSION.search(body[:1000]):
+                response.status_code = 404
 
     def make_client() -> httpx2.AsyncClient:
         return httpx2.AsyncClient(
             headers=sent,
-            auth=auth,
+            auth=_Unhurried(auth) if isinstance(auth, httpx2.Auth) else auth,
             timeout=None,  # The connection times each request, and counts progress as life.
             limits=httpx2.Limits(max_connections=None, max_keepalive_connections=20),
             event_hooks={"response": [check]},
