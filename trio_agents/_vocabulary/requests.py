@@ -18,13 +18,17 @@ NOT_FORCED = (None, "auto", "none")
 
 @frozen
 class Usage:
-    """Token counts. `input_tokens` includes cached ones, and `output_tokens` reasoning ones."""
+    """Token counts. `input_tokens` includes cached ones, and `output_tokens` reasoning ones.
+
+    `cost` is in dollars, or `None` if the price of any of the tokens is unknown.
+    """
 
     input_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
     cache_write_tokens: int = 0
     reasoning_tokens: int = 0
+    cost: float | None = None
 
     @property
     def total_tokens(self) -> int:
@@ -39,7 +43,16 @@ class Usage:
             self.cached_tokens + other.cached_tokens,
             self.cache_write_tokens + other.cache_write_tokens,
             self.reasoning_tokens + other.reasoning_tokens,
+            _total_cost(self, other),
         )
+
+
+def _total_cost(one: Usage, other: Usage) -> float | None:
+    if one.cost is None:
+        return None if one.total_tokens else other.cost
+    if other.cost is None:
+        return None if other.total_tokens else one.cost
+    return one.cost + other.cost
 
 
 NO_USAGE = Usage()
@@ -110,6 +123,19 @@ class OutputSpec:
 
 
 @frozen
+class Reuse:
+    """What later requests will share with this one, so that a provider can cache it.
+
+    Each of `prefixes` (ascending, at most three) counts the leading messages, the system message
+    included, that a later request is expected to begin with, after the same tools. `key` is an
+    opaque hash that is the same for all the requests of a conversation.
+    """
+
+    prefixes: tuple[int, ...]
+    key: str | None = None
+
+
+@frozen
 class ChatRequest:
     """Everything that a model is sent."""
 
@@ -117,6 +143,7 @@ class ChatRequest:
     tools: Sequence[ToolSpec] = field(default=(), kw_only=True)
     settings: ModelSettings = field(default=NO_SETTINGS, kw_only=True)
     output: OutputSpec | None = field(default=None, kw_only=True)
+    reuse: Reuse | None = field(default=None, kw_only=True)
 
 
 @frozen

@@ -56,6 +56,7 @@ def of_usage(usage: Usage) -> Attributes:
         "gen_ai.usage.cache_read.input_tokens": usage.cached_tokens or None,
         "gen_ai.usage.cache_creation.input_tokens": usage.cache_write_tokens or None,
         "gen_ai.usage.reasoning.output_tokens": usage.reasoning_tokens or None,
+        "trio_agents.usage.cost": usage.cost,
     }
 
 

@@ -91,6 +91,11 @@ class OpenTelemetry(Listener):
             description="The tokens of one request to a model.",
             explicit_bucket_boundaries_advisory=_TOKENS,
         )
+        self._cost = meter.create_counter(
+            "trio_agents.cost",
+            unit="{USD}",
+            description="What the requests to models cost, where the price is known.",
+        )
         self._unsettled = meter.create_counter(
             "trio_agents.unsettled_effects",
             unit="{effect}",
@@ -212,6 +217,8 @@ class OpenTelemetry(Listener):
         if usage.total_tokens:
             self._tokens.record(usage.input_tokens, dimensions | {"gen_ai.token.type": "input"})
             self._tokens.record(usage.output_tokens, dimensions | {"gen_ai.token.type": "output"})
+        if usage.cost is not None:
+            self._cost.add(usage.cost, dimensions)
 
     def on_request_failed(self, invocation: Invocation, error: BaseException) -> None:
         self._end(error)
