@@ -16,6 +16,7 @@ TrioAgentsError
         OutputRejectedError
     ToolError
         VisibleToolError
+            ToolDeniedError
         ToolArgumentsError
             UnknownToolError
         ToolTimeoutError
@@ -23,9 +24,12 @@ TrioAgentsError
         RoundLimitError
         SlowConsumerError
     CompensationError
+    OnCommitError
+    CannotRewindError
     CallStoppedError
     CallParkedError
     StoreError
+        BusyError
         ClaimLostError
         CommitUnknownError
         FormatError
@@ -43,7 +47,7 @@ from typing import Any
 
 from .messages import ToolCall
 from .requests import FinishReason
-from .results import UnsettledEffect
+from .results import Result, ToolExecution, UnsettledEffect
 
 
 class TrioAgentsError(Exception):
@@ -149,6 +153,10 @@ class VisibleToolError(ToolError):
     """Raise it in a tool to say "I did nothing", and to tell the model why."""
 
 
+class ToolDeniedError(VisibleToolError):
+    """The tool call was not approved. Middleware sees this, and the model is told its text."""
+
+
 class ToolArgumentsError(ToolError):
     """The model's arguments do not fit the tool."""
 
@@ -181,6 +189,28 @@ class CompensationError(TrioAgentsError):
         self.effects = tuple(effects)
 
 
+class OnCommitError(TrioAgentsError):
+    """The call has committed, with `result`, but something that was to follow has failed.
+
+    `effects` names the commit actions that did not succeed.
+    """
+
+    def __init__(
+        self, result: Result[Any], effects: Sequence[UnsettledEffect], *other: str
+    ) -> None:
+        super().__init__("the call committed, but " + "; ".join([*map(str, effects), *other]))
+        self.result = result
+        self.effects = tuple(effects)
+
+
+class CannotRewindError(TrioAgentsError):
+    """No turn was taken back, and nothing changed. `standing` is what `force` would leave."""
+
+    def __init__(self, message: str, standing: Sequence[ToolExecution] = ()) -> None:
+        super().__init__(message)
+        self.standing = tuple(standing)
+
+
 class CallStoppedError(TrioAgentsError):
     """A result was asked of a call that was stopped, by `.cancel()` or with its outer call."""
 
@@ -188,14 +218,14 @@ class CallStoppedError(TrioAgentsError):
 class CallParkedError(TrioAgentsError):
     """The call waits in the store for a decision on `tool_calls`. What it has done still stands.
 
-    `Agent.resume` goes on with it. At the Unix time `expires` it is undone instead.
+    With no `tool_calls`, it was parked on the error that is this one's cause. `Agent.resume` goes
+    on with it. At the Unix time `expires` it is undone instead.
     """
 
     def __init__(self, call_id: str, tool_calls: Sequence[ToolCall], expires: float) -> None:
         names = ", ".join(call.name for call in tool_calls)
-        super().__init__(
-            f"call {call_id!r} is parked, with its effects standing, until {names} is decided on"
-        )
+        until = f"{names} is decided on" if names else "it is resumed"
+        super().__init__(f"call {call_id!r} is parked, with its effects standing, until {until}")
         self.call_id = call_id
         self.tool_calls = tuple(tool_calls)
         self.expires = expires
@@ -203,6 +233,10 @@ class CallParkedError(TrioAgentsError):
 
 class StoreError(TrioAgentsError):
     """A store could not be read or written."""
+
+
+class BusyError(StoreError):
+    """Another worker held the conversation or the call for longer than this call could wait."""
 
 
 class ClaimLostError(StoreError):

@@ -5,7 +5,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 from attrs import frozen
 
-from .messages import ToolCall
+from .messages import ToolCall, UserMessage
 from .requests import ChatResponse
 from .results import Content, Result, T_co, ToolExecution
 
@@ -65,6 +65,25 @@ class IntermediateResponse:
 
 
 @frozen
+class RoundRestarted:
+    """The model is asked again for the round that was under way. Drop what it had said in it."""
+
+
+@frozen
+class Handoff:
+    """The agent named `agent` goes on with the call."""
+
+    agent: str
+
+
+@frozen
+class MessageTaken:
+    """A message that was sent into the call goes to the model with its next request."""
+
+    message: UserMessage
+
+
+@frozen
 class RetrievedContents:
     """The passages that the model is given."""
 
@@ -118,6 +137,9 @@ Event: TypeAlias = (
     | BeforeToolExecution
     | AfterToolExecution
     | IntermediateResponse
+    | RoundRestarted
+    | Handoff
+    | MessageTaken
     | RetrievedContents
     | ToolCompensated
     | RawEvent

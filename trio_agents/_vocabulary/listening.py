@@ -26,10 +26,19 @@ class Listener:
         """A call begins."""
 
     def on_call_end(self, invocation: Invocation, result: Result[Any] | None) -> None:
-        """A call is over. `result` is `None` unless it committed."""
+        """A call is over. `result` is `None` unless it committed.
+
+        An inner call that succeeds is over only when the outermost call is.
+        """
+
+    def on_provisional(self, invocation: Invocation, result: Result[Any]) -> None:
+        """An inner call has returned. It commits, or is undone, with the outermost call."""
+
+    def on_handoff(self, invocation: Invocation, agent: str) -> None:
+        """The agent of this name goes on with the call."""
 
     def on_error(self, invocation: Invocation, error: BaseException) -> None:
-        """A call failed, and has been undone. Cancellation is not an error."""
+        """A call raises `error`. Cancellation and waiting for a decision are not errors."""
 
     def on_request(self, invocation: Invocation, request: ChatRequest) -> None:
         """A chat model is asked."""
@@ -62,6 +71,14 @@ class Listener:
         self, invocation: Invocation, call: ToolCall, error: BaseException | None
     ) -> None:
         """A compensator has finished, or failed with `error`."""
+
+    def on_action_start(self, invocation: Invocation, call: ToolCall) -> None:
+        """A commit action starts."""
+
+    def on_action_end(
+        self, invocation: Invocation, call: ToolCall, error: BaseException | None
+    ) -> None:
+        """A commit action has finished, or failed with `error`."""
 
     def on_retrieval_start(self, invocation: Invocation, query: str) -> None:
         """Retrieval begins."""

@@ -100,7 +100,9 @@ class ProviderPart:
 
 InputPart: TypeAlias = str | Image | Document
 AssistantPart: TypeAlias = Text | Thinking | ToolCall | ProviderPart
-ToolStatus: TypeAlias = Literal["ok", "error", "interrupted", "undone", "undo_failed", "in_doubt"]
+ToolStatus: TypeAlias = Literal[
+    "ok", "error", "interrupted", "undone", "undo_failed", "in_doubt", "waiting"
+]
 
 
 def _input_parts(content: InputPart | Iterable[InputPart]) -> tuple[InputPart, ...]:

@@ -20,6 +20,7 @@ class Invocation:
     conversation: str | None = None
     dependencies: Any = field(default=None, repr=False, eq=False)
     name: str | None = None
+    metadata: Mapping[str, Any] = field(factory=dict, repr=False, eq=False)
 
 
 @frozen
@@ -47,25 +48,44 @@ class ToolExecution:
         return self.call.name
 
 
+_STATES = {
+    "standing": "was not undone",
+    "in_doubt": "is in doubt",
+    "incomplete": "failed in its commit action",
+    "waiting": "cannot go on",
+}
+
+
 @frozen
 class UnsettledEffect:
-    """An effect that is left `"standing"` because its undo failed, or is `"in_doubt"`."""
+    """A tool call that needs someone's attention.
+
+    It is `"standing"` because it was not undone, or `"in_doubt"`; or it is `"incomplete"` because
+    its commit action has not succeeded; or it is `"waiting"` for a tool that is no longer there.
+    """
 
     call: ToolCall
-    state: Literal["standing", "in_doubt"]
+    state: Literal["standing", "in_doubt", "incomplete", "waiting"]
     idempotency_key: str
     result: Any = None
     error: BaseException | None = None
 
     def __str__(self) -> str:
-        state = "is in doubt" if self.state == "in_doubt" else "was not undone"
+        state = _STATES[self.state]
         reason = "it was cut off" if self.error is None else repr(self.error)
         return f"{self.call.name} (call {self.call.id}) {state}: {reason}"
 
 
 @frozen
 class Result(Generic[T_co]):
-    """A committed call. `messages` is its turn, from the user's message on."""
+    """A committed call.
+
+    Attributes:
+        messages: Its turn, from the user's message on.
+        agent: The name of the agent that answered, which after a handoff is not the first.
+        call_id: The call's id, which also names its turn.
+        replayed: Whether an earlier call with this id did the work, and this one only read it.
+    """
 
     output: T_co
     usage: Usage
@@ -73,3 +93,33 @@ class Result(Generic[T_co]):
     finish_reason: FinishReason
     tool_executions: Sequence[ToolExecution] = ()
     sources: Sequence[Content] = ()
+    agent: str | None = field(default=None, kw_only=True, eq=False)
+    call_id: str = field(default="", kw_only=True, eq=False)
+    replayed: bool = field(default=False, kw_only=True, eq=False)
+
+
+@frozen
+class Outcome:
+    """What came of a call that raised.
+
+    Attributes:
+        messages: Its turn, as history has it.
+        undone: The tool runs whose effects were undone, those of inner calls too.
+        standing: Those that are not `read_only`, may have acted, and were not undone.
+        committed: Whether the call was kept although it raised.
+    """
+
+    messages: Sequence[Message]
+    usage: Usage
+    undone: Sequence[ToolExecution]
+    standing: Sequence[ToolExecution]
+    committed: bool = False
+
+
+@frozen
+class Rewound:
+    """What a rewind did. `messages` are those of the turns that it dropped."""
+
+    undone: Sequence[ToolExecution]
+    standing: Sequence[ToolExecution]
+    messages: Sequence[Message]
