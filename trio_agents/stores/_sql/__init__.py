@@ -1,0 +1,1 @@
+"""What `SQLiteStore` and `PostgresStore` are made of."""

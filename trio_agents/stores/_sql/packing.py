@@ -1,0 +1,110 @@
+"""Facts and turns as rows. A large value goes to a table of its own, so that it is stored once."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from ..._vocabulary.errors import FormatError
+from ..._vocabulary.json import dumps, loads, mend_surrogates
+from ..._vocabulary.storing import LARGE, message_from_stored, message_to_stored
+from .._protocol import Turn
+from .driver import Row
+
+
+def new_id() -> int:
+    """A random number that fits a signed 64-bit column."""
+    return int.from_bytes(os.urandom(8)) >> 1
+
+
+class Packed(NamedTuple):
+    """`refs` is the JSON of `[path, id, is_text]` for each value that `data` has `null` for."""
+
+    refs: str | None
+    data: str
+    values: Mapping[int, str | bytes]
+
+
+class Packer:
+    """Gives equal values one id. `stored` has the ids whose values are known to be written."""
+
+    def __init__(self) -> None:
+        self.stored: set[int] = set()
+        self._ids: dict[str | bytes, int] = {}
+
+    def pack(self, data: Any) -> Packed:
+        refs: list[Any] = []
+        values: dict[int, str | bytes] = {}
+
+        def without_large(item: Any, path: tuple[int | str, ...]) -> Any:
+            if type(item) is dict:
+                return {key: without_large(it, (*path, key)) for key, it in item.items()}
+            if type(item) in (list, tuple):
+                return [without_large(it, (*path, at)) for at, it in enumerate(item)]
+            if type(item) is bytes or (type(item) is str and len(item) >= LARGE):
+                id = self._ids.get(item) or self._ids.setdefault(item, new_id())
+                values[id] = item
+                refs.append([path, id, type(item) is str])
+                return None
+            return item
+
+        if has_large(data):
+            data = without_large(data, ())
+        return Packed(dumps(refs).decode() if refs else None, dumps(data).decode(), values)
+
+    def pack_turn(self, turn: Turn) -> Packed:
+        return self.pack({"messages": [*map(message_to_stored, turn.messages)], **turn.details})
+
+    def new_values(self, values: Mapping[int, str | bytes]) -> list[Row]:
+        return [(id, _as_bytes(it)) for id, it in values.items() if id not in self.stored]
+
+
+def has_large(data: Any) -> bool:
+    pending = [data]
+    for item in pending:
+        kind = type(item)
+        if kind is str:
+            if len(item) >= LARGE:
+                return True
+        elif kind is dict:
+            pending += item.values()
+        elif kind is list or kind is tuple:
+            pending += item
+        elif kind is bytes:
+            return True
+    return False
+
+
+def _as_bytes(value: str | bytes) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    try:
+        return value.encode()
+    except UnicodeEncodeError:
+        return mend_surrogates(value).encode()
+
+
+def ids_in(refs: Iterable[str | None]) -> list[Row]:
+    try:
+        return [(id,) for id in {int(ref[1]) for it in refs if it for ref in loads(it)}]
+    except (LookupError, TypeError, ValueError):
+        return []  # Unpacking says which row is damaged.
+
+
+def unpack(refs: str | None, data: str, values: Mapping[int, bytes]) -> Any:
+    try:
+        whole = loads(data)
+        for path, id, is_text in loads(refs) if refs else ():
+            place = whole
+            for step in path[:-1]:
+                place = place[step]
+            place[path[-1]] = values[id].decode() if is_text else values[id]
+    except (LookupError, TypeError, ValueError) as error:
+        raise FormatError(f"a stored row is damaged: {error!r}") from error
+    return whole
+
+
+def unpack_turn(id: str, refs: str | None, data: str, values: Mapping[int, bytes]) -> Turn:
+    details = unpack(refs, data, values)
+    if type(details) is not dict or type(messages := details.pop("messages", None)) is not list:
+        raise FormatError(f"the stored turn {id} has no messages")
+    return Turn(id, tuple(map(message_from_stored, messages)), details)

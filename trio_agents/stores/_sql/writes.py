@@ -1,0 +1,146 @@
+"""Turns what a store is asked to write into rows for its statements."""
+
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from attrs import evolve
+
+from .._protocol import OPEN_STATES, CallHeader, Change, Lease, StoredCall, Turn, new_token
+from . import statements as sql
+from .driver import Row, Statement
+from .packing import Packed, Packer
+
+
+def header_row(header: CallHeader, token: str, owner: int | None) -> Row:
+    return (
+        *(header.id, header.agent, header.conversation, header.state, header.updated),
+        *(min(header.expires, 1e300), header.due, int(header.has_effects), token, owner),
+    )
+
+
+class Write:
+    """The rows of one transaction. Two that share any of their `keys` cannot be merged."""
+
+    def __init__(self, packer: Packer | None = None) -> None:
+        self.rows: dict[Statement, list[Row]] = {}
+        self.keys: set[tuple[str, str]] = set()
+        self.packer = packer or Packer()
+        self.values: set[int] = set()
+
+    def add(self, statement: Statement, *row: object) -> None:
+        self.rows.setdefault(statement, []).append(row)
+
+    def _use_values(self, packed: Packed, statement: Statement, *holder: str) -> None:
+        unseen = {id: it for id, it in packed.values.items() if id not in self.values}
+        for row in self.packer.new_values(unseen):
+            self.add(sql.ADD_VALUE, *row)
+        for id in packed.values:
+            self.add(statement, *holder, id)
+        self.values.update(packed.values)
+
+    def _mark_stale(self, statement: Statement, *row: str) -> None:
+        self.add(statement, *row)
+        self.rows[sql.DROP_UNUSED_VALUES] = self.rows[sql.DROP_STALE_USES] = [(1,)]
+
+    def append_turns(self, turns: Sequence[tuple[str, Turn]]) -> None:
+        left, lengths = Counter(id for id, _ in turns), Counter[str]()
+        for id, turn in turns:
+            lengths[id] += len(turn.messages)
+        for id, count in left.items():
+            self.keys.add(("conversation", id))
+            self.add(sql.COUNT_TURNS, id, count, lengths[id], time.time())
+        for id, turn in turns:
+            left[id] -= 1
+            packed = self.packer.pack_turn(turn)
+            self.add(sql.ADD_TURN, id, left[id], turn.id, int(turn.has_system), *packed[:2])
+            self._use_values(packed, sql.ADD_USE, turn.id)
+
+    def clear_conversation(self, id: str, *, keep_title: bool) -> None:
+        self.keys.add(("conversation", id))
+        self._mark_stale(sql.STALE_USES_OF_TURNS, id)
+        self.add(sql.DROP_TURNS, id)
+        self.add(sql.RESET_CONVERSATION, id, int(keep_title))
+        self.add(sql.DROP_EMPTY_CONVERSATION, id)
+
+    def empty_call(self, id: str, token: str) -> None:
+        """Delete its facts and posts if it has `token`, or has gone and `token` is empty."""
+        self.keys.add(("call", id))
+        self._mark_stale(sql.STALE_USES_IF_REACHED, id, token)
+        self.add(sql.DROP_FACTS_IF_REACHED, id, token)
+        self.add(sql.DROP_POSTS_IF_REACHED, id, token)
+
+    def forget_calls(self, headers: Iterable[CallHeader], keep_for: float) -> None:
+        """Those of a deleted conversation: they repeat what was said, and would bring it back."""
+        for seen in headers:
+            header, token = seen, new_token()
+            if seen.state in ("running", "parked", "undoing"):
+                header = evolve(seen, conversation=None, expires=0, due=None)
+                if not seen.has_effects:
+                    header = evolve(header, state="undone", expires=time.time() + keep_for)
+            if not seen.live:
+                self.keys.add(("call", seen.id))
+                self.add(sql.CHANGE_CALL, *header_row(header, token, None), seen.token)
+                if header.state not in OPEN_STATES:
+                    self.empty_call(seen.id, token)
+
+    def put_call(self, call: StoredCall) -> None:
+        id, token = call.header.id, new_token()
+        self.add(sql.PUT_CALL, *header_row(call.header, token, None))
+        self.empty_call(id, token)
+        if call.facts:
+            packed = self.packer.pack(list(call.facts))
+            self.add(sql.PUT_FACTS, id, token, *packed[:2])
+            self._use_values(packed, sql.ADD_USE, id)
+
+    def change(self, lease: Lease, owner: int, change: Change, *, may_use_values: bool) -> None:
+        """`may_use_values` tells whether the call's stored facts can refer to large values."""
+        for id in change.holds:
+            self.keys.add(("conversation", id))
+            self.add(sql.HOLD_LOCK, id, lease.token)
+        if change.call is not None:
+            self._change_call(lease, owner, change, change.call, may_use_values)
+        for other in change.others:
+            self.put_call(other)
+        for id, turn_id in change.drop:
+            self.keys.add(("conversation", id))
+            self._mark_stale(sql.STALE_USES, turn_id)
+            self.add(sql.DROP_TURN, id, turn_id)
+        for id, turn in change.rewrite:
+            self.keys.add(("conversation", id))
+            packed = self.packer.pack_turn(turn)
+            self._mark_stale(sql.STALE_USES, turn.id)
+            self.add(sql.REWRITE_TURN, id, turn.id, *packed[:2])
+            self._use_values(packed, sql.ADD_USE_OF_TURN, id, turn.id)
+        self.append_turns(change.append)
+        for id in change.unlock:
+            self.keys.add(("conversation", id))
+            self.add(sql.UNLOCK, id, lease.token)
+            if all(id != other for other, _ in change.append):
+                self.add(sql.DROP_EMPTY_CONVERSATION, id)
+        if change.release is not None:
+            self.keys.add(("call", change.release))
+            self.add(sql.RELEASE_CALL, change.release, new_token(), lease.token)
+
+    def _change_call(
+        self, lease: Lease, owner: int, change: Change, call: StoredCall, may_use_values: bool
+    ) -> None:
+        header, id = call.header, call.header.id
+        self.keys.add(("call", id))
+        held = (lease.token, owner) if change.then == "keep" else (new_token(), None)
+        if change.then == "delete":
+            self.add(sql.DELETE_CALL, id, lease.token)
+        elif header.token:
+            self.add(sql.UPDATE_CALL, *header_row(header, *held), lease.token)
+        else:
+            self.add(sql.CREATE_CALL, *header_row(header, lease.token, owner))
+            if change.then == "release":
+                self.add(sql.RELEASE_CALL, id, held[0], lease.token)
+        if header.token and (change.then == "delete" or not change.start):
+            self.add(sql.DROP_FACTS, id)
+            if may_use_values:
+                self._mark_stale(sql.STALE_USES, id)
+        if call.facts and change.then != "delete":
+            packed = self.packer.pack(list(call.facts))
+            self.add(sql.ADD_FACTS, id, change.start, *packed[:2])
+            self._use_values(packed, sql.ADD_USE, id)
