@@ -3,26 +3,36 @@
 from typing import TYPE_CHECKING
 
 from . import events
-from ._front.agent import Agent, CallOptions
+from ._calling.options import CallOptions
+from ._calling.streams import EventStream, TextStream
+from ._front.agent import Agent, AgentOptions
+from ._front.calls import Calls
 from ._front.declarations import Attachment, Conversation, Dependencies, prompt
 from ._front.services import ServiceCall
-from ._front.streams import EventStream, TextStream
 from ._front.token_stream import TokenStream
+from ._front.transaction import Transaction, transaction
 from ._lazy import lazy_names
+from ._ledger.records import CallRecord, TimelineEntry, ToolRecord
 from ._models.protocol import FullModel, Model
 from ._offload import offload
 from ._runtime.limits import Limits
-from ._tools.approval import Allow, ApprovalRequest, Deny, Edit, Park
+from ._runtime.outcome import outcome_of
+from ._runtime.plan import Augmenter, Middleware, RequestMiddleware, ToolMiddleware, Window
+from ._runtime.recovery import RecoveryReport
+from ._tools.approval import Allow, Answer, ApprovalRequest, Approver, Deny, Edit, Keep, Park
 from ._tools.context import ToolContext
 from ._tools.tool import Tool, tool
 from ._tools.toolbox import ToolSource
+from ._typing.registry import register_type
 from ._vocabulary.chunks import ChatChunk
 from ._vocabulary.errors import (
     AnswerError,
     AuthenticationError,
     BlockingComponentError,
+    BusyError,
     CallParkedError,
     CallStoppedError,
+    CannotRewindError,
     ClaimLostError,
     CommitUnknownError,
     CompensationError,
@@ -38,6 +48,7 @@ from ._vocabulary.errors import (
     ModelConnectionError,
     ModelError,
     ModelTimeoutError,
+    OnCommitError,
     OutputError,
     OutputRejectedError,
     RateLimitError,
@@ -46,6 +57,7 @@ from ._vocabulary.errors import (
     SlowConsumerError,
     StoreError,
     ToolArgumentsError,
+    ToolDeniedError,
     ToolError,
     ToolTimeoutError,
     TrioAgentsError,
@@ -77,38 +89,46 @@ from ._vocabulary.requests import (
     ToolSpec,
     Usage,
 )
-from ._vocabulary.results import Content, Invocation, Result, ToolExecution, UnsettledEffect
+from ._vocabulary.results import (
+    Content,
+    Invocation,
+    Outcome,
+    Result,
+    Rewound,
+    ToolExecution,
+    UnsettledEffect,
+)
 from ._vocabulary.serialise import messages_from_json, messages_to_json
 
 if TYPE_CHECKING:
-    from ._front.calls import Calls
-    from ._runtime.journal.entries import CallRecord, ToolRecord
-    from ._runtime.journal.recovery import RecoveryReport
+    from ._background.handle import CallHandle
+    from ._background.runner import Runner
 else:
     __getattr__ = lazy_names(
-        __name__,
-        {
-            "Calls": "._front.calls",
-            "CallRecord": "._runtime.journal.entries",
-            "RecoveryReport": "._runtime.journal.recovery",
-            "ToolRecord": "._runtime.journal.entries",
-        },
+        __name__, {"CallHandle": "._background.handle", "Runner": "._background.runner"}
     )
 
 __all__ = [
     "Agent",
+    "AgentOptions",
     "Allow",
+    "Answer",
     "AnswerError",
     "ApprovalRequest",
+    "Approver",
     "AssistantMessage",
     "Attachment",
+    "Augmenter",
     "AuthenticationError",
     "BlockingComponentError",
+    "BusyError",
+    "CallHandle",
     "CallOptions",
     "CallParkedError",
     "CallRecord",
     "CallStoppedError",
     "Calls",
+    "CannotRewindError",
     "ChatChunk",
     "ChatRequest",
     "ChatResponse",
@@ -133,16 +153,20 @@ __all__ = [
     "IncompleteResponseError",
     "InputRejectedError",
     "Invocation",
+    "Keep",
     "LimitError",
     "Limits",
     "Listener",
     "Message",
+    "Middleware",
     "MissingExtraError",
     "Model",
     "ModelConnectionError",
     "ModelError",
     "ModelSettings",
     "ModelTimeoutError",
+    "OnCommitError",
+    "Outcome",
     "OutputError",
     "OutputRejectedError",
     "OutputSpec",
@@ -151,8 +175,11 @@ __all__ = [
     "RateLimitError",
     "RecoveryReport",
     "ReentrantCallError",
+    "RequestMiddleware",
     "Result",
+    "Rewound",
     "RoundLimitError",
+    "Runner",
     "ServiceCall",
     "SlowConsumerError",
     "StoreError",
@@ -160,18 +187,22 @@ __all__ = [
     "Text",
     "TextStream",
     "Thinking",
+    "TimelineEntry",
     "TokenStream",
     "Tool",
     "ToolArgumentsError",
     "ToolCall",
     "ToolContext",
+    "ToolDeniedError",
     "ToolError",
     "ToolExecution",
+    "ToolMiddleware",
     "ToolRecord",
     "ToolResultMessage",
     "ToolSource",
     "ToolSpec",
     "ToolTimeoutError",
+    "Transaction",
     "TrioAgentsError",
     "UnknownToolError",
     "UnsettledEffect",
@@ -180,10 +211,14 @@ __all__ = [
     "UsageError",
     "UserMessage",
     "VisibleToolError",
+    "Window",
     "events",
     "messages_from_json",
     "messages_to_json",
     "offload",
+    "outcome_of",
     "prompt",
+    "register_type",
     "tool",
+    "transaction",
 ]

@@ -27,6 +27,11 @@ def is_async(function: object) -> bool:
     return callable(function) and inspect.iscoroutinefunction(type(function).__call__)
 
 
+async def maybe_await(value: T | Awaitable[T]) -> T:
+    """The value of a hook that may be plain or async."""
+    return await value if inspect.isawaitable(value) else value
+
+
 def name_of(component: object) -> str:
     return getattr(component, "__qualname__", None) or type(component).__name__
 

@@ -1,7 +1,7 @@
 """Checks on what the user says and what the model answers."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from attrs import field, frozen
 
@@ -15,6 +15,7 @@ __all__ = [
     "InputGuardrail",
     "Moderator",
     "OutputGuardrail",
+    "OutputValidator",
     "Reject",
     "Reprompt",
     "Retry",
@@ -68,6 +69,8 @@ InputGuardrail: TypeAlias = Callable[[str, GuardrailContext], Awaitable[Rewrite 
 OutputGuardrail: TypeAlias = Callable[
     [str, GuardrailContext], Awaitable[Rewrite | Reject | Retry | Reprompt | None]
 ]
+# It gets the typed output, and returns `None` to pass it.
+OutputValidator: TypeAlias = Callable[[Any, Invocation], Awaitable[Reprompt | Reject | None]]
 
 
 class Moderator(Protocol):

@@ -24,9 +24,10 @@ def turns(history):
 
 @asynccontextmanager
 async def trio_agents(place, url, job):
+    from trio_agents.stores._tables import Change
+
     from trio_agents import Agent, messages_to_json
     from trio_agents.stores import MemoryStore
-    from trio_agents.stores._tables import Change
 
     plain, prompt, options = _peers.our_agent(url, job)
     tools = job.functions(_peers.trio_agents, url)

@@ -21,11 +21,11 @@ import trio
 from _chat_server import ANSWER, running
 from _cpu import cpu_seconds, peak_bytes
 from _store_peers import PEERS, langgraph, trio_agents
+from trio_agents.stores._sqlite import PAGE_BYTES
 from wide import JOBS
 
 from tests.durable.world import Place
 from tests.support.postgres import PostgresServer, free_port
-from trio_agents.stores._sqlite import PAGE_BYTES
 
 STORES = ["memory", "SQLite", "PostgreSQL"]
 TEMPORAL_JOBS = ["1 tool, 1 message", "1 MB tool result", "50 rounds"]

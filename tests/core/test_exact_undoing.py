@@ -25,7 +25,6 @@ from trio_agents import (
     tool,
 )
 from trio_agents._runtime import conversations
-from trio_agents._runtime.owners import current_owner
 from trio_agents.stores import MemoryStore
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 

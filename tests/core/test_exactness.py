@@ -7,6 +7,7 @@ import weakref
 import pytest
 import trio
 import trio.testing
+from trio_agents._runtime.owners import current_owner
 
 from tests.support.trips import MODES, Ledger
 from trio_agents import (
@@ -25,7 +26,6 @@ from trio_agents import (
     Usage,
     tool,
 )
-from trio_agents._runtime.owners import current_owner
 from trio_agents.deltas import Finish, ToolCallDelta
 from trio_agents.events import CompleteToolCall, RetrievedContents
 from trio_agents.rag import Retrieval

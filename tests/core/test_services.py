@@ -30,7 +30,7 @@ from trio_agents import (
     prompt,
     tool,
 )
-from trio_agents._front import blocking
+from trio_agents._calling import blocking
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 
 Chat = Annotated[str, Conversation]

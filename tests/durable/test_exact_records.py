@@ -5,6 +5,8 @@ import time
 
 import pytest
 import trio
+from trio_agents._runtime.journal.files import Files
+from trio_agents._runtime.journal.flushes import Flushes
 
 from tests.durable.test_large_files import PHOTO
 from tests.durable.world import Place, by_round
@@ -23,8 +25,6 @@ from trio_agents import (
     UserMessage,
     tool,
 )
-from trio_agents._runtime.journal.files import Files
-from trio_agents._runtime.journal.flushes import Flushes
 from trio_agents.events import ToolCompensated
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 

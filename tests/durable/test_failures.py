@@ -5,6 +5,7 @@ from contextlib import closing, suppress
 
 import pytest
 import trio
+from trio_agents.stores._tables import ADD_TURN, CallRow, Change, Sit, works_of
 
 from tests.durable.world import Place, booking, by_round
 from tests.support.postgres import shared_server
@@ -19,7 +20,6 @@ from trio_agents import (
     StoreError,
     UserMessage,
 )
-from trio_agents.stores._tables import ADD_TURN, CallRow, Change, Sit, works_of
 from trio_agents.testing import cancellation_sweep, no_stalls
 
 QUICK = Limits(store_timeout=0.5)

@@ -3,10 +3,10 @@
 import random
 
 import pytest
+from trio_agents._runtime.journal.files import Files
 
 from tests.durable.world import by_round, die_during
 from trio_agents import Agent, Document, Image, tool
-from trio_agents._runtime.journal.files import Files
 from trio_agents._vocabulary.messages import UserMessage
 from trio_agents._vocabulary.serialise import messages_to_json
 from trio_agents.providers._encoding import Base64, body_pieces

@@ -6,7 +6,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
@@ -53,16 +52,26 @@ class Place:
         finally:
             connection.close()
 
-    def live_owners(self):
-        locks = "SELECT pid FROM pg_locks WHERE locktype = 'advisory' AND mode = 'ExclusiveLock'"
-        return set(self.sql(locks)) if self.is_postgres else set()
+    def owners(self):
+        if self.is_postgres and self.sql("SELECT to_regclass('trio_agents_owners')") != [(None,)]:
+            return set(self.sql("SELECT id FROM trio_agents_owners"))
+        return set()
+
+    def declare_dead(self, owners):
+        """As PostgreSQL's workers would once they had missed these owners' heartbeats."""
+        for (id,) in owners:
+            self.sql(f"DELETE FROM trio_agents_owners WHERE id = {id}")
 
     def open_rows(self):
         [(count,)] = self.sql(
-            "SELECT (SELECT count(*) FROM trio_agents_steps) + (SELECT count(*) FROM"
-            " trio_agents_calls WHERE state NOT IN ('committed', 'undone'))"
+            "SELECT count(*) FROM trio_agents_headers"
+            " WHERE state NOT IN ('committed', 'undone', 'nested', 'rewindable')"
         )
-        return count
+        [(orphans,)] = self.sql(
+            "SELECT count(*) FROM trio_agents_facts"
+            " WHERE call NOT IN (SELECT id FROM trio_agents_headers)"
+        )
+        return count + orphans
 
 
 @dataclass
@@ -174,23 +183,14 @@ def _live_until(place, ledger, point, world={}, trip={}, call={}, stream=False, 
 
     async def main():
         async with Place(*place).store() as store:
-            driver = store.database.driver
-            transact = driver.transact
+            write = store.write
 
-            def watched(works, flush, closing):
-                if not flush:
-                    return transact(works, flush, closing)
-                if driver.keeps_lock:
-                    result = transact([*works, lambda _: moment("in a write")], flush, closing)[:-1]
-                else:
-                    result = transact(works, flush, closing)
+            async def watched(*arguments):
+                moment("before a write")
+                await write(*arguments)
                 moment("after a write")
-                return result
 
-            if not driver.keeps_lock:  # PostgreSQL gets a whole transaction at once.
-                send = driver.send
-                driver.send = lambda *it: (moment("before a write"), send(*it))[1]
-            driver.transact, world.moment = watched, moment
+            store.write, world.moment = watched, moment
             agent = world.trip(store, **trip)
             try:
                 if recover:
@@ -218,17 +218,15 @@ class Crasher:
     def __call__(self, place, ledger, point, **options):
         """Whether the process was killed, rather than reaching its end."""
         job = {"place": [str(place.folder), place.address], "ledger": str(ledger), "point": point}
-        owners = place.live_owners()
+        owners = place.owners()
         print(json.dumps(job | options), file=self.process.stdin, flush=True)
         code = int(self.process.stdout.readline())
         assert code in (0, -signal.SIGKILL)
-        while place.live_owners() - owners:  # PostgreSQL takes a moment to see the socket close.
-            time.sleep(0.005)
+        place.declare_dead(place.owners() - owners)
         return code != 0
 
 
 def _serve():
-    import trio_agents._runtime.journal.resuming  # noqa: F401
     from tests.durable import world
 
     for line in sys.stdin:

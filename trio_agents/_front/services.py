@@ -6,21 +6,19 @@ import inspect
 import linecache
 import types
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias, get_args
+from typing import Any, TypeAlias, get_args
 
 from attrs import field, frozen
 
+from .._calling.caller import Caller
+from .._calling.streams import EventStream, TextStream
 from .._typing.inspection import NO_DEFAULT, kind_of
 from .._typing.output import output_type
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.messages import UserMessage
 from .._vocabulary.results import Result
 from .declarations import PROMPT_ATTRIBUTE, Declaration
-from .streams import EventStream, TextStream
 from .token_stream import TokenStream
-
-if TYPE_CHECKING:
-    from .agent import Agent
 
 
 @frozen
@@ -30,7 +28,7 @@ class ServiceCall:
     `output` is the last argument of the method's return type, or `str` if it has none.
     """
 
-    agent: "Agent"
+    agent: Caller[Any]
     message: UserMessage
     output: Any
     options: dict[str, Any] = field(repr=False)
@@ -87,7 +85,7 @@ def _source_of(step: dis.Instruction, code: types.CodeType) -> str:
     return linecache.getline(code.co_filename, at.lineno)[at.col_offset : at.end_col_offset]
 
 
-def _method(agent: "Agent", stub: types.FunctionType, adapters: Mapping[Any, Adapter]) -> Any:
+def _method(agent: Caller[Any], stub: types.FunctionType, adapters: Mapping[Any, Adapter]) -> Any:
     declaration, waits = Declaration(stub), inspect.iscoroutinefunction(stub)
     returns = declaration.returns
     kind = kind_of(returns)
@@ -121,7 +119,7 @@ def _method(agent: "Agent", stub: types.FunctionType, adapters: Mapping[Any, Ada
     return functools.update_wrapper(wait if waits else call, stub, updated=())
 
 
-def implement(agent: "Agent", interface: Any, adapters: Mapping[Any, Adapter]) -> Any:
+def implement(agent: Caller[Any], interface: Any, adapters: Mapping[Any, Adapter]) -> Any:
     if not isinstance(interface, type):
         raise DefinitionError(f"implement takes a Protocol class, not {interface!r}")
     methods = {}

@@ -1,17 +1,17 @@
 """An agent as another agent's tool."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from .._calling.caller import Caller
 from .._tools.context import ToolContext
 from .._tools.tool import AnyTool, Tool, ToolOptions
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.events import FinalResponse, SubAgentEvent, ToolCompensated
 
-if TYPE_CHECKING:
-    from .agent import Agent
 
-
-def agent_tool(agent: "Agent", name: str | None, output: object, options: ToolOptions) -> AnyTool:
+def agent_tool(
+    agent: Caller[Any], name: str | None, output: object, options: ToolOptions
+) -> AnyTool:
     if name is None:
         raise DefinitionError("an agent needs a name to be a tool: as_tool('researcher')")
 

@@ -6,15 +6,14 @@ from typing import Any, Self
 
 import trio
 
-from .._offload import is_async
-from .._runtime.tool_run import settled
+from .._calling.blocking import run_blocking
+from .._calling.streams import EventStream
+from .._offload import is_async, maybe_await
 from .._vocabulary import events
 from .._vocabulary.errors import CompensationError
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.requests import ChatResponse
 from .._vocabulary.results import Content, Result, ToolExecution
-from .blocking import run_blocking
-from .streams import EventStream
 
 _OF_TOOLS = (
     events.BeforeToolExecution,
@@ -164,4 +163,4 @@ class TokenStream:
             if self._in_threads and not is_async(callback):
                 await trio.to_thread.run_sync(callback, value, limiter=trio.CapacityLimiter(1))
             else:
-                await settled(callback(value))
+                await maybe_await(callback(value))

@@ -1,6 +1,5 @@
 """Carries a call's events to its reader: in batches, but bounded by single events."""
 
-import math
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -45,18 +44,20 @@ class EventChannel:
     """Text travels as plain strings. With `text_only`, producers send nothing else.
 
     `ready` is the batch that the reader is working through; it takes from it with `take`.
-    An empty batch marks the end, and asks the reader to set `reader_done` when it gets there.
+    Once the call is `at_end`, the reader sets `reader_done` when it has had everything. An empty
+    batch only wakes it to look.
     """
 
     def __init__(self, limits: Limits, *, text_only: bool) -> None:
         self.limits = limits
         self.text_only = text_only
-        self.began = False
+        self.began = self.at_end = False
         self.began_or_closed, self.reader_done = trio.Event(), trio.Event()
         self.ready: deque[Any] = deque()
         self.text_sent = self.text_received = 0
         self.on_overflow: Callable[[BaseException], None]
-        self._send, self._receive = trio.open_memory_channel[Sequence[Any]](math.inf)
+        self._send, self._receive = trio.open_memory_channel[Sequence[Any]](limits.buffer)
+        self._outside: list[Any] = []  # What did not fit, and may not wait.
         self._queued = 0
         self._taken = 0  # Counts reads while producers wait, to tell slow from stuck.
         self._sizes: deque[int] = deque()  # Of the waiting events that are not text.
@@ -65,7 +66,8 @@ class EventChannel:
         self._producer_waits = self._sealed = self._dismissed = False
 
     def _room(self) -> int:
-        if self.text_sent - self.text_received + self._other_bytes >= self.limits.buffer_bytes:
+        waiting = self.text_sent - self.text_received + self._other_bytes
+        if waiting >= self.limits.buffer_bytes or self._outside:
             return 0
         return self.limits.buffer - self._queued - len(self.ready)
 
@@ -77,7 +79,7 @@ class EventChannel:
     def offer_text(self, pieces: Sequence[Any], size: int) -> bool:
         """Send pieces of text at once if they all fit. This is the path of nearly every token."""
         count, waiting = len(pieces), self.text_sent - self.text_received + self._other_bytes
-        if self._sealed or waiting + size > self.limits.buffer_bytes:
+        if self._sealed or self._outside or waiting + size > self.limits.buffer_bytes:
             return False
         if not 0 < count <= min(self.limits.buffer - self._queued - len(self.ready), _MAX_BATCH):
             return False
@@ -112,8 +114,12 @@ class EventChannel:
 
     def send_past_limit(self, item: object) -> None:
         """For what must reach the reader, and must never wait for it."""
+        has_room = not self._outside and self._queued < self.limits.buffer
         self._account(item)
-        self._put([item])
+        if has_room:
+            self._put([item])
+        else:
+            self._outside.append(item)
 
     def _account(self, item: object) -> None:
         if isinstance(item, str):
@@ -153,26 +159,35 @@ class EventChannel:
         self._producers.unpark()
         self._producer_waits = bool(self._producers)
 
-    async def refill(self) -> bool:
-        """Move the next batch to `ready`, and say whether it was other than the end's marker.
+    @property
+    def is_drained(self) -> bool:
+        """Whether the reader has had all that there will be before the call ends."""
+        return self.at_end and not (self._queued or self.ready or self._outside)
 
-        Raises `trio.EndOfChannel` once the call is over.
-        """
+    async def refill(self) -> None:
+        """Move the next batch to `ready`. Raises `trio.EndOfChannel` once the call is over."""
+        if self._outside and not self._queued:
+            self.ready += self._outside
+            self._outside = []
+            return
         batch = await self._receive.receive()
         self._queued -= len(batch)
         self.ready += batch
         if self._dismissed:  # The batch may have been on its way already.
             self.dismiss_reader()
-        return bool(batch or self.ready)
-
-    def mark_end(self) -> None:
-        self._send.send_nowait(())
 
     async def wait_for_reader(self) -> None:
-        """Until it has read everything and asks for more, or is dismissed."""
+        """Until it has read everything and asks for more, or is dismissed, or `reopen`."""
         self.begin()
-        self.mark_end()
+        self.at_end = True
+        if self._send.statistics().tasks_waiting_receive:
+            self._send.send_nowait(())
         await self.reader_done.wait()
+
+    def reopen(self) -> None:
+        """There is more to come after all."""
+        self.at_end, done, self.reader_done = False, self.reader_done, trio.Event()
+        done.set()
 
     def seal(self) -> None:
         """Take no more events, other than those that pass the limit."""
@@ -186,7 +201,10 @@ class EventChannel:
         waiting = list(self.ready)
         with suppress(trio.WouldBlock, trio.EndOfChannel):
             while True:
-                waiting += self._receive.receive_nowait()
+                waiting += (batch := self._receive.receive_nowait())
+                self._queued -= len(batch)
+        waiting += self._outside
+        self._outside = []
         self.ready.clear()
         self.ready += [item for item in waiting if type(item) is events.ToolCompensated]
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, Self
+from typing import Self
 
 import trio
 
@@ -20,12 +20,11 @@ from ..guardrails import (
     Retry,
     Rewrite,
 )
-from .call import Call
 
 Take = Callable[[ChatChunk], Awaitable[None]]
 
 
-def _no_verdict(component: object, value: object) -> UsageError:
+def no_verdict(component: object, value: object) -> UsageError:
     kind = type(value).__name__
     return UsageError(f"{name_of(component)} returned a {kind}, which is no verdict; None passes")
 
@@ -42,7 +41,7 @@ async def check_input(
             case Reject(reason):
                 raise InputRejectedError(reason)
             case other:
-                raise _no_verdict(guardrail, other)
+                raise no_verdict(guardrail, other)
     return message
 
 
@@ -61,34 +60,34 @@ async def check_output(
             case Retry() | Reprompt() as again:
                 return again
             case other:
-                raise _no_verdict(guardrail, other)
+                raise no_verdict(guardrail, other)
     return text
 
 
-async def moderate(moderator: Moderator, message: UserMessage, cleared: trio.Event) -> None:
+async def moderate(moderator: Moderator, message: UserMessage) -> None:
     match await moderator.moderate(message):
         case None:
-            cleared.set()
+            pass
         case Reject(reason):
             raise InputRejectedError(reason)
         case other:
-            raise _no_verdict(moderator, other)
+            raise no_verdict(moderator, other)
 
 
 class HeldForModeration:
     """Passes a stream's chunks, and then its end or its error, to `take` once `cleared` is set.
 
     The stream is read on meanwhile, as the moderator may wait for the `Limiter` slot that it holds.
+    `release` is to run in a task of its own.
     """
 
-    def __init__(self, call: Call[Any], cleared: trio.Event, take: Take) -> None:
+    def __init__(self, cleared: trio.Event, take: Take, room: int) -> None:
         self._cleared, self._take = cleared, take
         self._held: deque[ChatChunk] = deque()
-        self._room = call.limits.buffer
+        self._room = room
         self._released = trio.Event()
-        call.spawn(self._release, "held for moderation")
 
-    async def _release(self) -> None:
+    async def release(self) -> None:
         await self._cleared.wait()
         while self._held:
             await self._take(self._held.popleft())

@@ -1,4 +1,4 @@
-"""The agent loop. Every mode is a view of `converse`."""
+"""The agent loop. Every mode is a view of it, and it goes on from wherever the ledger has it."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -7,164 +7,361 @@ from typing import Any
 import trio
 from attrs import evolve
 
-from .._typing.conversion import MismatchError
-from .._vocabulary import errors
-from .._vocabulary.events import IntermediateResponse, RetrievedContents
+from .._ledger import facts, history
+from .._ledger.entries import CLEAN_ENDS, CallEntry, RunEntry
+from .._ledger.ledger import AskModel, RunTools
+from .._offload import maybe_await
+from .._tools.toolbox import Toolbox
+from .._typing.output import OutputType
+from .._vocabulary import errors, events
 from .._vocabulary.messages import Message, SystemMessage, UserMessage
-from .._vocabulary.requests import NOT_FORCED, ChatRequest, ChatResponse, ModelSettings
+from .._vocabulary.requests import ChatRequest, ChatResponse, FinishReason
 from .._vocabulary.results import Result
-from ..guardrails import GuardrailContext, Reprompt, Retry
-from .call import Call
-from .checks import check_input, check_output, moderate
+from ..memory import _compaction as compaction
+from . import answers, attempts, handoffs, opening, requests, results
+from .call import Call, Suspended
 from .plan import Plan, Question
-from .round import CLEAN_ENDS, Round
-from .tool_run import settled
-from .turn import Turn, whole
+from .recovery import recover_if_due
+from .round import Round, with_text_of
+
+_UNSET: Any = object()
 
 
-async def converse(plan: Plan, question: Question, call: Call[Any]) -> Result[Any]:
-    """Ask the model and run its tools until it answers. `Call` commits or undoes what this does."""
-    call.turn = turn = Turn(call)
-    call.result_so_far = turn.result_so_far
-    if plan.durability and (stored := await plan.durability.begin(call, question)):
-        return stored
-    invocation, limits, settings = call.invocation, call.limits, question.settings
-    messages, cleared = await _open(plan, question, call, turn)
-    toolbox = await plan.tools.for_call(invocation) if plan.tools.varies else plan.tools.fixed
-    output = question.output.spec if question.output else None
-    retries, first = 0, 1
+class AgentLoop:
+    """The work of an agent's call. `Call` commits, parks or undoes what it does.
 
-    for round in turn.rounds:  # A resumed call has some already.
-        await round.resume(toolbox)
-        messages += whole(round)
-        settings, first = _free_to_answer(plan, settings), round.number + 1
+    `first` is the agent that was called. `plan` is that of the agent that has the call now.
+    """
 
-    for number in range(first, limits.rounds + 1):
-        shown = await plan.window.shape(messages, invocation) if plan.window else messages
-        check_tokens(call)
-        round = Round(call, plan, toolbox, number, cleared)
-        turn.rounds.append(round)
-        request = ChatRequest(tuple(shown), tools=toolbox.specs, settings=settings, output=output)
-        response = await round.ask(request)
-        check_tokens(call)
-        cut_off = _is_cut_off(plan, question, response)
+    _prompting: requests.Prompting
+    _toolbox: Toolbox
+    _round: Round | None = None
+    _cleared: trio.Event | None = None
+    _output = _UNSET
+    _retries = 0
+    _may_have_spoken = False  # In a round that a crash has left no fact of.
 
-        if (round.runs or response.finish_reason == "paused") and not cut_off:
-            if not round.may_run_tools:
-                break  # It was the last round.
-            if plan.output_guardrails:
-                response = round.replace_text("")  # Only an answer is judged, so only it is kept.
-            if call.wants_events:
-                await call.emit(IntermediateResponse(response))
-            await round.run_tools()
-            messages += whole(round)
-            settings = _free_to_answer(plan, settings)
-            continue
+    def __init__(self, first: Plan, question: Question) -> None:
+        self._first, self._question = first, question
+        self._plan, self._lender = question.plan, question.dependencies
+        self._targets: dict[str, Plan] = {}
+        self._text_starts: dict[int, int] = {}
 
+    @property
+    def output_type(self) -> OutputType[Any] | None:
+        return self._plan.output
+
+    async def __call__(self, call: Call[Any]) -> Result[Any]:
+        if call.entry is None and (stored := await self._open(call)) is not None:
+            return stored
+        entry, log = call.entry, call.log
+        assert entry is not None
+        while (step := log.ledger.next_step(entry.key)) is not None:
+            call.check_working()
+            match step:
+                case AskModel():
+                    await self._ask_model(call, entry, step)
+                case RunTools(round):
+                    await self._run_tools(call, entry, round.number)
+        self._note_progress(call)
+        if self._output is _UNSET:
+            self._output = answers.stored_output(log, entry, self._plan.output)[1]
+        return results.result(log, entry, self._output, call.observer.usage)
+
+    async def _open(self, call: Call[Any]) -> Result[Any] | None:
+        question = self._question
+        await recover_if_due(self._first)
+        if (stored := await attempts.begin(call, question)) is not None:
+            return stored
+        entry = call.entry
+        assert entry is not None
+        self._lender = entry.began.dependencies
+        call.on_stop = partial(self._note_progress, call)
+        call.log.before_flush[call.on_stop] = None
+        if entry.prompted:  # It is resumed, so its reader has nothing to wait for.
+            self._may_have_spoken = call.log.ledger.has_crashed and not entry.key
+            await self._settle_earlier_life(call, entry)
+        self._prompting, self._cleared, plan = await opening.prepare(call, question, self._first)
+        await self._put_in_charge(call, entry, plan)
+        return None
+
+    async def _settle_earlier_life(self, call: Call[Any], entry: CallEntry) -> None:
+        await call.undo(entry.key)
+        if call.unsettled:
+            call.abort()
+        elif call.channel is not None:
+            call.channel.begin()
+        await trio.lowlevel.checkpoint_if_cancelled()
+
+    async def _put_in_charge(self, call: Call[Any], entry: CallEntry, agent: Plan) -> None:
+        """Give the call to an agent, with its instructions, tools and model."""
+        question, observer = self._question, call.observer
+        self._plan = plan = handoffs.taking_over(agent, question, self._first)
+        if agent.name != call.invocation.name:
+            dependencies = call.invocation.dependencies
+            if entry.began.dependencies == "none":
+                dependencies = agent.dependencies
+                self._lender = "none" if dependencies is None else "agent"
+            observer.invocation = evolve(
+                call.invocation, name=agent.name, dependencies=dependencies
+            )
+        if agent.name != entry.agent and agent.name is not None:
+            call.log.add(facts.HandedOff(entry.key, agent.name))
+        invocation, system = call.invocation, plan.system
+        system = await maybe_await(system(invocation)) if callable(system) else system
+        self._toolbox = await opening.toolbox_for(plan, question, invocation)
+        instructions = self._toolbox.instruct([SystemMessage(system)] if system else [])
+        instructions = plan.output.instruct(instructions) if plan.output else instructions
+        self._prompting.system = instructions[0].text if instructions else None
+        if plan.handoffs is not None and not question.reopens:
+            targets = await plan.handoffs(invocation)
+            self._targets = {handoffs.tool_name(it.name): it for it in targets}
+            transfers = [handoffs.transfer_tool(it.name) for it in targets]
+            self._toolbox = Toolbox(
+                [*self._toolbox.by_name.values(), *transfers], has_approver=True
+            )
+
+    # A round.
+
+    def _last_round(self, call: Call[Any], entry: CallEntry) -> int:
+        """Each message that is sent in gets a round beyond the limit."""
+        return call.limits.rounds + len(entry.queued) + sum(len(it.steering) for it in entry.rounds)
+
+    def _round_limit(self, call: Call[Any]) -> errors.RoundLimitError:
+        return errors.RoundLimitError(
+            f"the model had not answered after {call.limits.rounds} rounds"
+        )
+
+    async def _ask_model(self, call: Call[Any], entry: CallEntry, step: AskModel) -> None:
+        if step.number > (last := self._last_round(call, entry)):
+            raise self._round_limit(call)
+        taken, key = entry.queued, (*entry.key, step.number)
+        call.log.add(facts.Asked(key))
+        again, self._may_have_spoken = step.again or self._may_have_spoken, False
+        if call.wants_events and (again or taken):
+            await call.emit(*[events.RoundRestarted()] * again, *map(events.MessageTaken, taken))
+        response = await call.step(
+            partial(self._request, call, entry, key, last), f"round {step.number}"
+        )
+        check_limits(call)
+        round = self._round
+        assert round is not None
+        is_clean = response.finish_reason in CLEAN_ENDS
+        if is_clean and (response.tool_calls or response.finish_reason == "paused"):
+            if call.wants_events and step.number < last:
+                shown = with_text_of(response, "") if round.holds_text else response
+                await call.emit(events.IntermediateResponse(shown))
+            return
         await round.wait_for_tools()
         try:
-            return turn.result(
-                await _accept(plan, question, call, round, messages), response.finish_reason
+            await self._accept_text(call, entry, round, response)
+        except answers.AskAgain as refusal:
+            self._reject(call, round, refusal, [response.message], may_retry=is_clean)
+            if not round.holds_text:
+                await call.emit(events.IntermediateResponse(response))
+
+    async def _request(
+        self, call: Call[Any], entry: CallEntry, key: facts.Key, last: int
+    ) -> ChatResponse:
+        """If the model's context is full, it is asked again with the oldest results left out."""
+        plan, prompting = self._plan, self._prompting
+        whole = prompting.messages(entry)
+        while True:
+            shown, toolbox = await prompting.shown(call, plan, whole), self._toolbox
+            if shown is not whole and compaction.has_cuts(shown):
+                toolbox = self._with_reader(entry, whole)
+            check_limits(call)
+            self._round = round = Round(
+                call,
+                plan,
+                toolbox,
+                key,
+                self._lender,
+                self._cleared,
+                may_start_early=key[-1] < last,
             )
-        except _AskAgain as again:
-            if (retries := retries + 1) > limits.output_retries or cut_off:
-                raise again.error from None
-            round.rejected = True
-            if again.feedback:
-                messages += response.message, UserMessage(again.feedback)
-            if not plan.output_guardrails:
-                await call.emit(IntermediateResponse(response))
+            self._text_starts[key[-1]] = round.text_start
+            request = ChatRequest(
+                tuple(shown),
+                tools=toolbox.specs,
+                settings=requests.settings_for(plan, entry),
+                output=plan.output.spec if plan.output else None,
+                reuse=prompting.reuse(call, whole, shown, bool(toolbox.specs)),
+            )
+            try:
+                return await round.ask(request)
+            except errors.ContextLengthError:
+                tokens = compaction.smaller_size(shown) if round.can_start_over else None
+                if tokens is None:
+                    raise
+                call.log.add(facts.Overflowed(entry.key, tokens))
+                call.log.add(facts.Asked(key))
 
-    raise errors.RoundLimitError(f"the model had not answered after {limits.rounds} rounds")
+    def _with_reader(self, entry: CallEntry, whole: list[Message]) -> Toolbox:
+        reader = requests.reader_of(whole, self._plan, entry)
+        return Toolbox(({reader.name: reader} | self._toolbox.by_name).values(), has_approver=True)
+
+    async def _run_tools(self, call: Call[Any], entry: CallEntry, number: int) -> None:
+        key, round = (*entry.key, number), self._round
+        runs = call.log.ledger.round(key).runs_to_finish()
+        if round is None or round.key != key:  # It is from an earlier life.
+            toolbox = self._toolbox
+            if any(run.request.name == compaction.READING_TOOL for run in runs):
+                toolbox = self._with_reader(entry, self._prompting.messages(entry))
+            self._round = round = Round(call, self._plan, toolbox, key, self._lender)
+            self._may_have_spoken = False
+        if number >= self._last_round(call, entry) and not (
+            runs and all(run.is_touched or self._ends_call(run) for run in runs)
+        ):
+            raise self._round_limit(call)
+        if not await round.run_tools():
+            await trio.lowlevel.checkpoint_if_cancelled()
+            call.suspend()
+            if waits := [it.waiting.until for it in call.log.ledger.waiting() if it.waiting]:
+                self._first.shared.recover_by(min(waits))
+            raise Suspended
+        done = [run for run in runs if run.message and history.true_result(run).status == "ok"]
+        if last := next(filter(self._ends_call, done), None):
+            try:
+                return await self._accept_result(call, entry, round, last)
+            except answers.AskAgain as again:
+                return self._reject(call, round, again, None, may_retry=True)
+        call.log.add(facts.RoundEnded(key))
+        if target := next(
+            (self._targets[it.ran_as.name] for it in done if it.ran_as.name in self._targets), None
+        ):
+            await self._put_in_charge(call, entry, target)
+            call.observer.notify("on_handoff", target.name)
+            await call.emit(events.Handoff(target.name or ""))
+
+    # Its answer.
+
+    def _ends_call(self, run: RunEntry) -> bool:
+        tool = self._toolbox.by_name.get(run.ran_as.name)
+        return tool is not None and tool.ends_call
+
+    async def _accept_text(
+        self, call: Call[Any], entry: CallEntry, round: Round, response: ChatResponse
+    ) -> None:
+        """Text that was held back is recorded and sent once it has passed."""
+        plan, text = self._plan, response.text
+        is_prose = plan.output is None or plan.output.allows_prose
+        if response.finish_reason in CLEAN_ENDS:
+            is_last_try = self._retries >= call.limits.output_retries or (
+                round.key[-1] >= self._last_round(call, entry)
+            )
+            # Undoing good work for want of a closing word would be worse.
+            if not is_prose or not (is_last_try and any(it.started for it in entry.runs_within())):
+                answers.check_not_empty(text)
+            if self._toolbox.by_name and not round.has_sent_text and is_prose:
+                answers.check_not_a_tool_call(text, self._toolbox.by_name)
+        if round.holds_text:
+            messages = self._prompting.messages(entry)
+            text = await answers.pass_guardrails(plan, text, call.invocation, messages)
+        output = answers.parse(plan.output, text)
+        await answers.validate(plan, output, call.invocation)
+        if round.holds_text:
+            round.record(response := with_text_of(response, text), with_text=True)
+            if call.channel is not None:
+                await call.channel.send([text])
+        self._answer(call, entry, round, output, response.finish_reason)
+        if entry.queued:
+            await call.emit(events.IntermediateResponse(response))
+
+    async def _accept_result(
+        self, call: Call[Any], entry: CallEntry, round: Round, run: RunEntry
+    ) -> None:
+        plan, message = self._plan, run.message
+        assert message is not None
+        if plan.output_guardrails:
+            messages = self._prompting.messages(entry)
+            text = await answers.pass_guardrails(plan, message.text, call.invocation, messages)
+            if text != message.text:
+                call.log.add(facts.ToolAnswered(run.key, evolve(message, parts=text)))
+        output = answers.convert(plan.output, call.log, run)
+        await answers.validate(plan, output, call.invocation)
+        self._answer(call, entry, round, output, "stop", run)
+
+    def _answer(
+        self,
+        call: Call[Any],
+        entry: CallEntry,
+        round: Round,
+        output: Any,
+        reason: FinishReason,
+        run: RunEntry | None = None,
+    ) -> None:
+        self._output, self._retries = output, 0
+        call.log.add(facts.RoundEnded(round.key))
+        call.log.add(facts.Answered(entry.key, reason, run and run.key))
+
+    def _reject(
+        self,
+        call: Call[Any],
+        round: Round,
+        again: answers.AskAgain,
+        said: Sequence[Message] | None,
+        *,
+        may_retry: bool,
+    ) -> None:
+        """With nothing `said`, it is a tool's result, and its round stays in history."""
+        self._retries += 1
+        if self._retries > call.limits.output_retries or not may_retry:
+            raise again.error from None
+        call.log.add(facts.RoundEnded(round.key, rejected=said is not None))
+        if again.feedback:
+            said = [it for it in said or () if it.text.strip()]
+            self._prompting.corrections[round.key[-1]] = [*said, UserMessage(again.feedback)]
+
+    # What reaches it from outside.
+
+    async def steer(self, call: Call[Any], message: UserMessage, id: str = "") -> None:
+        """Queue a message for the next request, once it has passed the checks on input."""
+        plans = [
+            self._question.plan,
+            *([self._plan] if self._plan is not self._question.plan else []),
+        ]
+        entry = call.entry
+        if entry is not None and entry.prompted and not call.is_over:
+            past = self._prompting.messages(entry) if hasattr(self, "_prompting") else []
+            message = await opening.check(plans, message, past, call.invocation)
+            if call.steer(facts.Steered(entry.key, message, id)):
+                return
+        raise errors.CallStoppedError("it is too late to send a message into this call")
+
+    def _note_progress(self, call: Call[Any]) -> None:
+        """Add the facts that change too often to be added each time."""
+        entry, log, observer = call.entry, call.log, call.observer
+        assert entry is not None
+        if self._round is not None:
+            self._round.note_progress()
+        if observer.usage != entry.usage:
+            log.add(facts.Spent(entry.key, observer.usage))
+        if entry.prompted and hasattr(self, "_prompting"):
+            passages = self._prompting.augmented if entry.augmented is None else None
+            if passages is not None or observer.sources != entry.sources:
+                log.add(facts.Retrieved(entry.key, observer.sources, passages))
+        if call.channel is not None:
+            left = call.channel.text_received
+            for number, start in reversed(self._text_starts.items()):
+                delivered, left = max(left - start, 0), min(left, start)
+                if delivered != entry.rounds[number - 1].delivered:
+                    log.add(facts.Delivered((*entry.key, number), delivered))
 
 
-async def _open(
-    plan: Plan, question: Question, call: Call[Any], turn: Turn
-) -> tuple[list[Message], trio.Event | None]:
-    """The first request's messages, and the event that moderation sets if there is any."""
-    invocation, history = call.invocation, question.history
-    message, passed = turn.prompt or question.message, turn.prompt is not None
-    if invocation.conversation is not None:
-        history = await call.open_conversation(plan.store, invocation.conversation)
-    if plan.input_guardrails and not passed:
-        context = GuardrailContext(invocation, history, plan.model)
-        message = await check_input(plan.input_guardrails, message, context)
-    turn.prompt, cleared = message, None
-    if plan.moderation is not None and not passed:
-        cleared = trio.Event()
-        call.spawn(partial(moderate, plan.moderation, message, cleared), "moderation")
-    if plan.retrieval is not None:
-        message, sources = await plan.retrieval.augment(message, history, invocation)
-        call.observer.sources = tuple(sources)
-        await call.emit(RetrievedContents(call.observer.sources))
-    system = question.system
-    if callable(system):
-        system = await settled(system(invocation))
-    return [SystemMessage(system), *history, message] if system else [*history, message], cleared
-
-
-def _free_to_answer(plan: Plan, settings: ModelSettings) -> ModelSettings:
-    """A model that had to call a tool in every round could never answer."""
-    forced = (plan.model.settings | settings).tool_choice not in NOT_FORCED
-    return evolve(settings, tool_choice="auto") if forced else settings
-
-
-def check_tokens(call: Call[Any]) -> None:
+def check_limits(call: Call[Any]) -> None:
     for outer in call.lineage():
-        limit = outer.limits.tokens
-        if limit is not None and outer.observer.usage.total_tokens > limit:
-            raise errors.LimitError(f"the call passed Limits.tokens ({limit})")
+        limits, usage = outer.limits, outer.observer.usage
+        if limits.tokens is not None and usage.total_tokens > limits.tokens:
+            raise errors.LimitError(f"the call passed Limits.tokens ({limits.tokens})")
+        if limits.cost is not None and usage.total_tokens:
+            if usage.cost is None:
+                raise errors.UnsupportedFeatureError(NO_PRICE)
+            if usage.cost > limits.cost:
+                raise errors.LimitError(f"the call passed Limits.cost (${limits.cost:g})")
 
 
-def reached_own_limit(response: ChatResponse, settings: ModelSettings) -> bool:
-    """Whether plain text ended at a token limit that the caller set."""
-    limit = response.max_tokens or settings.max_tokens
-    return response.finish_reason == "length" and bool(limit) and not response.tool_calls
-
-
-def _is_cut_off(plan: Plan, question: Question, response: ChatResponse) -> bool:
-    """Whether the answer was cut off and is to be returned so. Raises if it is not to be."""
-    reason = response.finish_reason
-    if reason in CLEAN_ENDS:
-        return False
-    as_asked = not question.output and reached_own_limit(
-        response, plan.model.settings | question.settings
-    )
-    if as_asked or question.accept_incomplete:
-        return True
-    text = "" if plan.output_guardrails else response.text
-    raise errors.IncompleteAnswerError(text or response.refusal, reason)
-
-
-class _AskAgain(Exception):
-    """The answer will not do. `error` is raised if the model has had all its tries."""
-
-    def __init__(self, error: Exception, feedback: str | None) -> None:
-        self.error = error
-        self.feedback = feedback
-
-
-async def _accept(
-    plan: Plan, question: Question, call: Call[Any], round: Round, messages: Sequence[Message]
-) -> Any:
-    """The output of a round that answered. Text that was held back is sent once it has passed."""
-    assert round.response is not None
-    text = round.response.text
-    if plan.output_guardrails:
-        context = GuardrailContext(call.invocation, tuple(messages), plan.model)
-        match await check_output(plan.output_guardrails, text, context):
-            case Retry(reason):
-                raise _AskAgain(errors.OutputRejectedError(reason), None)
-            case Reprompt(feedback):
-                raise _AskAgain(errors.OutputRejectedError(feedback), feedback)
-            case str(passed) if passed != text:
-                text = round.replace_text(passed).text
-    try:
-        output = text if question.output is None else question.output.parse(text)
-    except MismatchError as fault:
-        error = errors.OutputError(f"the answer does not fit the output type: {fault}", text)
-        feedback = f"That answer is not valid. {fault}. Answer again with the corrected JSON only."
-        raise _AskAgain(error, feedback) from None
-    if plan.output_guardrails and call.channel is not None:
-        await call.channel.send([text])
-    return output
+NO_PRICE = (
+    "Limits.cost needs the price of each model that the call uses; install the extra `prices`, "
+    "or give the agent prices="
+)

@@ -1,4 +1,4 @@
-"""Chooses the one exception that comes out of a call."""
+"""Chooses the one exception that comes out of a call, and says with it what came of the call."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,9 +8,32 @@ import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
 from .._vocabulary.errors import CompensationError
-from .._vocabulary.results import UnsettledEffect
+from .._vocabulary.results import Outcome, UnsettledEffect
 
 COMMITTED_NOTE = "The agent call had committed: its effects stand, and its turn is stored."
+
+
+_OUTCOME = "_trio_agents_outcome"
+
+
+class _Attached:
+    """An error must still be copied and pickled, whatever the tools returned."""
+
+    def __init__(self, outcome: Outcome | None = None) -> None:
+        self.outcome = outcome
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Attached, ()
+
+
+def attach_outcome(error: BaseException, outcome: Outcome) -> None:
+    vars(error)[_OUTCOME] = _Attached(outcome)
+
+
+def outcome_of(error: BaseException, /) -> Outcome | None:
+    """What came of the call that raised `error`. It is `None` for a cancellation."""
+    attached: _Attached | None = vars(error).get(_OUTCOME)
+    return attached.outcome if attached else None
 
 
 def leaves(error: BaseException) -> Iterator[BaseException]:

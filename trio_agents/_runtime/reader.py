@@ -1,20 +1,24 @@
 """The reader's side of a streamed call."""
 
-from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, suppress
 from contextvars import copy_context
 from typing import Any, Generic, Self, TypeVar
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled, enable_ki_protection
 
+from .._ledger import history
+from .._offload import maybe_await
 from .._vocabulary.errors import CallStoppedError, UsageError
 from .._vocabulary.listening import logger
 from .._vocabulary.messages import Message
 from .._vocabulary.results import Result
 from .call import Call
 from .channel import EventChannel
+from .limits import Limits
 from .outcome import interrupt_in, leaves, notice_interrupt, one_error
+from .state import DECIDED
 
 T = TypeVar("T")
 
@@ -24,12 +28,11 @@ class Reader(Generic[T]):
 
     # These are set anew at each entry.
     _channel: EventChannel
-    _over: trio.Event
     _cancelled: bool  # By `cancel`, so being undone is no error.
     _ended: bool  # There is nothing more to read.
     _told: bool  # The call's error has been raised.
 
-    def __init__(self, make_call: Callable[[], Call[T]]) -> None:
+    def __init__(self, make_call: Callable[[], Call[T] | Awaitable[Call[T]]]) -> None:
         self._make_call = make_call
         self._context = copy_context()
         self._call: Call[T] | None = None
@@ -57,12 +60,17 @@ class Reader(Generic[T]):
         """The turn as history has it once the call is over, whether or not it committed."""
         if self.committed:
             return list(self.result.messages)
-        return [] if self._call is None or self._call.turn is None else self._call.turn.messages()
+        return history.turn(self._call.entry) if self._call and self._call.entry else []
+
+    @property
+    def limits(self) -> Limits:
+        """Those of the call, once the stream has been entered."""
+        return self._entered().limits
 
     def cancel(self) -> None:
         """Stop the call and undo it. After the commit this does nothing."""
         call = self._entered()
-        if call.phase == "working":
+        if call.state not in DECIDED:
             self._cancelled = True
             call.abort()
             self._channel.dismiss_reader()
@@ -73,14 +81,32 @@ class Reader(Generic[T]):
         call = self._entered()
         if not call.committed:
             await checkpoint_if_cancelled()
-            call.stop_and_keep()
+            call.finish()
             self._channel.dismiss_reader()
             with trio.CancelScope(shield=True):
-                await self._over.wait()
+                await call.wait_until_over()
             self._channel.ready.clear()
-            await self._conclude()
             self._ended = True
+            await self._conclude()
         return self.result
+
+    @enable_ki_protection
+    async def read_ahead(self) -> list[Any]:
+        """For code that relays a stream in bulk: wait, and give all the items that are ready.
+
+        Text comes as plain strings. It never commits: at the end it gives none, and an ordinary
+        read must follow.
+        """
+        channel = self._channel
+        await checkpoint_if_cancelled()
+        with suppress(trio.EndOfChannel):
+            while not (channel.ready or channel.is_drained or self._ended):
+                await channel.refill()
+        return [channel.take() for _ in range(len(channel.ready))]
+
+    def set_delivered(self, characters: int) -> None:
+        """For such code too: history is to hold only this much of the text that it has read."""
+        self._channel.text_received = characters
 
     def _entered(self) -> Call[T]:
         if self._call is None:
@@ -95,10 +121,9 @@ class Reader(Generic[T]):
     async def __aenter__(self) -> Self:
         if self._block is not None:
             raise UsageError("this stream is open already; ask for another")
-        self._call = call = self._make_call()
+        self._call = call = await maybe_await(self._make_call())
         assert call.channel is not None
         self._channel = call.channel
-        self._over = trio.Event()
         self._cancelled = self._told = self._ended = False
         self._block = trio.open_nursery()
         nursery = await self._block.__aenter__()
@@ -116,7 +141,6 @@ class Reader(Generic[T]):
     async def _live(self, nursery: trio.Nursery) -> None:
         call = self._entered()
         await call.live()
-        self._over.set()
         if call.errors and interrupt_in(*call.errors):
             nursery.cancel_scope.cancel()  # The block may not be reading, and Ctrl-C cannot wait.
 
@@ -126,14 +150,14 @@ class Reader(Generic[T]):
         call, channel = self._entered(), self._channel
         try:
             while not channel.ready and not self._ended:
-                if call.phase != "working":
-                    with trio.CancelScope(shield=True):
-                        if not await channel.refill():  # It failed to park, and has been undone.
-                            channel.reader_done.set()
-                elif not await channel.refill():
+                if channel.is_drained and not channel.reader_done.is_set():
+                    await checkpoint_if_cancelled()
                     channel.reader_done.set()
-                    with trio.CancelScope(shield=True):
-                        await channel.refill()
+                elif call.state not in DECIDED:
+                    await channel.refill()
+                    continue
+                with trio.CancelScope(shield=True):
+                    await channel.refill()
             return bool(channel.ready)
         except trio.EndOfChannel:
             self._ended = True
@@ -143,10 +167,11 @@ class Reader(Generic[T]):
     async def _conclude(self) -> None:
         """Raise what ended the call, if the reader is to hear of it."""
         call = self._entered()
-        if call.committed:
+        if call.committed and not call.errors:
             return await notice_interrupt()
-        await checkpoint_if_cancelled()
-        error = self._untold()
+        if not call.committed:
+            await checkpoint_if_cancelled()
+        error = self._pending_error()
         self._told = True
         if isinstance(error, StopAsyncIteration):  # From a read, it would pass for the end.
             raise RuntimeError("the call failed with StopAsyncIteration") from error
@@ -155,7 +180,7 @@ class Reader(Generic[T]):
         if not self._cancelled:
             raise CallStoppedError("the call was stopped from outside, and has been undone")
 
-    def _untold(self, *outside: BaseException) -> BaseException | None:
+    def _pending_error(self, *outside: BaseException) -> BaseException | None:
         call = self._entered()
         errors, unsettled = call.errors, call.unsettled
         if self._told:
@@ -164,7 +189,7 @@ class Reader(Generic[T]):
             for error in errors:
                 logger.warning("a cancelled call also raised an error", exc_info=error)
             errors = []
-        return one_error([*outside, *errors], unsettled, committed=call.committed)
+        return call.explained(one_error([*outside, *errors], unsettled, committed=call.committed))
 
     @enable_ki_protection
     async def __aexit__(
@@ -172,9 +197,8 @@ class Reader(Generic[T]):
     ) -> None:
         call = self._entered()
         assert self._block is not None
-        if call.phase == "working" and not call.over:
+        if not call.is_over:
             call.abort()
-        if not call.over:
             self._channel.dismiss_reader()
         outside = [] if raised is None else [raised]
         try:
@@ -186,12 +210,8 @@ class Reader(Generic[T]):
             outside += leaves(error)
         self._channel.ready.clear()
         self._block, self._ended = None, True
-        error_out = self._untold(*outside) if outside or not call.committed else None
+        has_news = outside or call.errors or not call.committed
+        error_out = self._pending_error(*outside) if has_news else None
         self._told = True
         if error_out is not None and error_out is not raised:
             raise error_out
-
-
-def channel_of(stream: Reader[Any]) -> EventChannel:
-    """For an edge that takes what is ready in bulk. The stream must have been entered."""
-    return stream._channel

@@ -1,7 +1,7 @@
 """One request to the model, and the tools that it asks for."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,85 +10,155 @@ import trio
 from attrs import evolve
 from trio.lowlevel import checkpoint_if_cancelled
 
+from .._ledger import facts
+from .._ledger.entries import CLEAN_ENDS, RoundEntry, RunEntry
+from .._ledger.facts import Key, Lender
 from .._models.protocol import ask
 from .._tools.toolbox import Toolbox
+from .._vocabulary import errors, events
 from .._vocabulary.assembly import ResponseBuilder
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.deltas import ToolCallDelta
-from .._vocabulary.errors import IncompleteResponseError, LimitError, ModelError
-from .._vocabulary.events import CompleteToolCall, PartialThinking, PartialToolCall, RawEvent
-from .._vocabulary.messages import AssistantMessage, Text, ToolCall
+from .._vocabulary.messages import AssistantMessage, Text, Thinking, ToolCall
 from .._vocabulary.requests import ChatRequest, ChatResponse
+from .answers import check_not_cut_off
 from .call import Call
 from .checks import HeldForModeration, Take
 from .plan import Plan
 from .tool_run import ToolRun
 
-# A provider that has "paused" its own tools goes on when it is sent its response back.
-CLEAN_ENDS = ("stop", "tool_calls", "paused")
-
 
 class Round:
-    """`runs` has the tool calls by position. `text_start` is where its text begins in the stream.
+    """No chunk is looked at before `cleared` is set, and no tool starts early unless it `may`.
 
-    No chunk is looked at before `cleared` is set, and no tool starts unless `may_run_tools`.
+    `text_start` is where its text begins in the stream.
     """
+
+    _builder: ResponseBuilder | None = None
+    _streamed: ChatResponse | None = None  # The last response that the model itself gave.
+    _withheld: tuple[str, ...] = ()
+    _idle: trio.Event | None = None
+    _active = 0
+    _holds_back = False
 
     def __init__(
         self,
         call: Call[Any],
         plan: Plan,
         toolbox: Toolbox,
-        number: int,
-        cleared: trio.Event | None,
+        key: Key,
+        lender: Lender,
+        cleared: trio.Event | None = None,
+        *,
+        may_start_early: bool = False,
     ) -> None:
-        self.runs: dict[int, ToolRun] = {}
-        self.response: ChatResponse | None = None
-        self.text_start = call.channel.text_sent if call.channel else 0
-        self.may_run_tools = number < call.limits.rounds
-        self.restored = self.rejected = False
-        self._call = call
-        self._plan = plan
-        self._toolbox = toolbox
-        self.number = number
-        self._cleared = cleared
+        self._call, self._plan, self._all_tools, self.key = call, plan, toolbox, key
+        self._toolbox, self._lender = toolbox, lender
+        self._cleared, self._may_start_early = cleared, may_start_early
         self.holds_text = bool(plan.output_guardrails)
-        self._builder: ResponseBuilder | None = None
+        self.text_start = call.channel.text_sent if call.channel else 0
         self._positions: dict[int, int] = {}
-        self._ids: set[str] = set()
-        self._queue: list[ToolRun] = []
-        self.launched: set[int] = set()
-        self._active = 0
-        self._idle: trio.Event | None = None
+        self._launched: set[int] = set()
+        self._queue: list[RunEntry] = []
+
+    @property
+    def entry(self) -> RoundEntry:
+        return self._call.log.ledger.round(self.key)
+
+    @property
+    def has_sent_text(self) -> bool:
+        return self._call.channel is not None and self._call.channel.text_sent > self.text_start
+
+    @property
+    def can_start_over(self) -> bool:
+        return not (self.has_sent_text or self._launched)
+
+    # Asking.
 
     async def ask(self, request: ChatRequest) -> ChatResponse:
-        """The response, with a distinct id on each tool call."""
+        """The response, with a distinct id on each tool call. It is recorded unless cut off."""
         call = self._call
         await checkpoint_if_cancelled()
-        streams = call.channel is not None or "on_chunk" in call.observer.hooks
-        response = await ask(self._plan.model, request, self._stream if streams else None)
+        proceed: Callable[[ChatRequest], Awaitable[ChatResponse]] = self._ask_model
+        for around in reversed(self._plan.around_request):
+            proceed = partial(_through, around, call, proceed)
+        response = await proceed(request)
         if self._cleared is not None and not self._cleared.is_set():
             await self._cleared.wait()
-        if tool_calls := response.tool_calls:
-            late = [self._admit(at, it) for at, it in enumerate(tool_calls) if at not in self.runs]
-            for position, tool_call in enumerate(tool_calls):
-                if self.runs[position].request.arguments != tool_call.arguments:
-                    raise ModelError(f"the arguments of {tool_call.name} went on after their end")
+        if self._plan.around_request:
+            await self._take_from_middleware(response)
+        check_not_cut_off(self._plan, response)
+        tool_calls, runs = response.tool_calls, self.entry.runs
+        late = [at for at in range(len(tool_calls)) if at not in runs]
+        if tool_calls:
             response = self._with_our_ids(response, tool_calls)
-            if call.wants_events and response.finish_reason in CLEAN_ENDS:
-                await call.emit(*[CompleteToolCall(run.request) for run in late])
-        self.response, self._builder = response, None
+        self.record(response, with_text=not self.holds_text)
+        if late and call.wants_events and response.finish_reason in CLEAN_ENDS:
+            await call.emit(*[events.CompleteToolCall(runs[at].request) for at in late])
         return response
+
+    def record(self, response: ChatResponse, *, with_text: bool) -> None:
+        message = response.message if with_text else with_text_of(response, "").message
+        self._call.log.add(
+            facts.Responded(self.key, message, response.finish_reason, self._withheld)
+        )
+        self._builder = self._streamed = None
+
+    async def _ask_model(self, request: ChatRequest) -> ChatResponse:
+        call = self._call
+        if self._builder is not None:
+            await self._start_over()
+        if self._plan.around_request:
+            offered = {spec.name for spec in request.tools}
+            self._withhold([name for name in self._all_tools.by_name if name not in offered])
+        streams = call.channel is not None or "on_chunk" in call.observer.hooks
+        self._streamed = await ask(self._plan.model, request, self._stream if streams else None)
+        return self._streamed
+
+    def _withhold(self, names: Sequence[str]) -> None:
+        """A tool that middleware has taken out of the request does not run."""
+        self._withheld, self._toolbox = tuple(names), self._all_tools
+        if names:
+            tools = [it for name, it in self._all_tools.by_name.items() if name not in names]
+            self._toolbox = Toolbox(tools, has_approver=True)
+
+    async def _start_over(self) -> None:
+        if not self.can_start_over:
+            error = errors.UsageError(
+                "middleware cannot replace or repeat a response once its text is delivered or one "
+                "of its tools has started"
+            )
+            self._call.fail(error)
+            raise error
+        had_begun = self._builder is not None and bool(self._builder.message().parts)
+        self._builder, self._positions = None, {}
+        self._call.log.add(facts.Asked(self.key))
+        if had_begun:
+            await self._call.emit(events.RoundRestarted())
+
+    async def _take_from_middleware(self, response: object) -> None:
+        if not isinstance(response, ChatResponse):
+            raise errors.UsageError(
+                f"around_request gave a {type(response).__name__}, not a ChatResponse"
+            )
+        if self._streamed is None or response.message != self._streamed.message:
+            if self._builder is not None:
+                await self._start_over()
+            if self._call.channel is not None:
+                self._builder = ResponseBuilder()
+                await self._take(ChatChunk.from_response(response))
 
     async def _stream(self, request: ChatRequest) -> ChatResponse:
         self._builder = builder = ResponseBuilder()
         if self._cleared is None or self._cleared.is_set():
             await self._read(request, self._take)
         else:
-            async with HeldForModeration(self._call, self._cleared, self._take) as held:
+            held = HeldForModeration(self._cleared, self._take, self._call.limits.buffer)
+            self._call.spawn(held.release, "held for moderation")
+            async with held:
                 await self._read(request, held.take)
         if builder.finish is None:
-            raise IncompleteResponseError("the model's stream ended with no Finish")
+            raise errors.IncompleteResponseError("the model's stream ended with no Finish")
         return builder.response()
 
     async def _read(self, request: ChatRequest, take: Take) -> None:
@@ -116,58 +186,69 @@ class Round:
 
     async def _take_mixed(self, builder: ResponseBuilder, deltas: Sequence[Any]) -> None:
         call = self._call
-        events: list[object] = []
-        whole: list[int] = []
-        shown = (str, PartialThinking, RawEvent) if call.wants_events else (str,)
+        news: list[object] = []
+        whole: list[RunEntry] = []
+        shown = (str, events.PartialThinking, events.RawEvent) if call.wants_events else (str,)
         for kind, alike in groupby(deltas, type):
             if kind is ToolCallDelta:
                 for delta in alike:
                     builder.add(delta)
-                    if (position := self._grow_call(builder, delta, events)) is not None:
-                        whole.append(position)
+                    if (run := self._grow_call(builder, delta, news)) is not None:
+                        whole.append(run)
                 continue
             same = list(alike)
             builder.extend(["".join(same)] if kind is str else same)
             # Thinking and raw events too can quote what an output guardrail would refuse.
             if not self.holds_text and issubclass(kind, shown):
-                events += same
-        if events and call.channel is not None:
-            await call.channel.send(events)
-        if builder.finish is None:
-            for position in whole:
-                if self._may_start_early(position):
-                    self._launch(position)
+                news += same
+        if news and call.channel is not None:
+            await call.channel.send(news)
+        if builder.finish is None and self._may_start_early:
+            for run in filter(self._is_safe_early, whole):
+                self._launch(run)
 
     def _grow_call(
-        self, builder: ResponseBuilder, delta: ToolCallDelta, events: list[object]
-    ) -> int | None:
-        """The tool call's position, if this delta has made it whole."""
+        self, builder: ResponseBuilder, delta: ToolCallDelta, news: list[object]
+    ) -> RunEntry | None:
+        """The tool call's run, if this delta has made it whole."""
         draft, wants_events = builder.drafts[delta.index], self._call.wants_events
-        position = self._positions.setdefault(delta.index, len(self._positions))
+        position, runs = (
+            self._positions.setdefault(delta.index, len(self._positions)),
+            self.entry.runs,
+        )
         if wants_events:
-            events.append(PartialToolCall(position, draft.id, draft.name, delta.arguments))
-        if position in self.runs or not (draft.name and draft.is_whole()):
+            news.append(events.PartialToolCall(position, draft.id, draft.name, delta.arguments))
+        if position in runs or not (draft.name and draft.is_whole()):
             return None
-        run = self._admit(position, draft.call())
+        request = self._admit(draft.call())
+        self._call.log.add(facts.ToolRequested((*self.key, position), request))
         if wants_events:
-            events.append(CompleteToolCall(run.request))
-        return position
+            news.append(events.CompleteToolCall(request))
+        return runs[position]
 
-    def _admit(self, position: int, request: ToolCall) -> ToolRun:
+    def _admit(self, request: ToolCall) -> ToolCall:
+        """Count it, and give it an id that no other has in this round, or in another call here."""
         for call in self._call.lineage():
             call.tool_calls += 1
             if call.tool_calls > call.limits.tool_calls:
-                raise LimitError(f"the call passed Limits.tool_calls ({call.limits.tool_calls})")
-        if not request.id or request.id in self._ids:
+                limit = call.limits.tool_calls
+                raise errors.LimitError(f"the call passed Limits.tool_calls ({limit})")
+        ids = self._call.log.tool_call_rounds
+        taken = ids.get(request.id)
+        if not request.id or (taken and (taken is self.entry or taken.key[:-1] != self.key[:-1])):
             request = evolve(request, id=f"call_{os.urandom(12).hex()}")
-        self._ids.add(request.id)
-        run = self.runs[position] = ToolRun(
-            self._call, self._plan, request, f"{self.number}.{position}"
-        )
-        return run
+        ids[request.id] = self.entry
+        return request
 
     def _with_our_ids(self, response: ChatResponse, tool_calls: list[ToolCall]) -> ChatResponse:
-        ids = [self.runs[position].request.id for position in range(len(tool_calls))]
+        runs, ids = self.entry.runs, []
+        for position, tool_call in enumerate(tool_calls):
+            ours = runs[position].request if position in runs else self._admit(tool_call)
+            if ours.arguments != tool_call.arguments:
+                raise errors.ModelError(
+                    f"the arguments of {tool_call.name} went on after their end"
+                )
+            ids.append(ours.id)
         if ids == [tool_call.id for tool_call in tool_calls]:
             return response
         parts = [
@@ -176,59 +257,89 @@ class Round:
         ]
         return evolve(response, message=evolve(response.message, parts=parts))
 
-    def _may_start_early(self, position: int) -> bool:
-        tool = self._toolbox.by_name.get(self.runs[position].request.name)
-        in_turn = self._call.limits.tool_concurrency != 1 or len(self.launched) == position
+    def note_progress(self) -> None:
+        """Add the response so far to the ledger."""
+        if self._builder is None:
+            return
+        message, known = self._builder.message(), self.entry.parts
+        parts = [
+            part
+            for part in message.parts
+            if (type(part) is Text and not self.holds_text)
+            or (type(part) is Thinking and (part.signature or part.extra))
+        ]
+        pairs = enumerate(zip(parts, known, strict=False))
+        same = next((at for at, (new, old) in pairs if new != old), len(known))
+        if parts[same:] or message.provider != self.entry.provider:
+            news = AssistantMessage(parts[same:], provider=message.provider)
+            self._call.log.add(facts.Responding(self.key, same, news))
+
+    # Its tools.
+
+    def _is_safe_early(self, run: RunEntry) -> bool:
+        tool = self._toolbox.by_name.get(run.request.name)
+        in_turn = self._call.limits.tool_concurrency != 1 or len(self._launched) == run.key[-1]
         safe = tool is not None and (self._plan.eager_tools or tool.read_only or tool.compensator)
-        return bool(self.may_run_tools and in_turn and safe)
+        return bool(in_turn and safe)
 
-    def _launch(self, position: int) -> None:
-        self.launched.add(position)
-        self._queue.append(self.runs[position])
+    def _launch(self, run: RunEntry) -> None:
+        self._launched.add(run.key[-1])
         limit = self._call.limits.tool_concurrency
-        if limit is None or self._active < limit:
-            self._active += 1
-            run = self._queue.pop(0)
-            self._call.spawn(partial(self._run_from, run), run.request.name)
+        if limit is not None and self._active >= limit:
+            return self._queue.append(run)
+        self._active += 1
+        self._call.spawn(partial(self._run_from, run), run.request.name)
 
-    async def _run_from(self, run: ToolRun) -> None:
+    async def _run_from(self, run: RunEntry) -> None:
         """Run one tool, and then any that `Limits.tool_concurrency` has kept waiting."""
-        await run.run(self._toolbox)
-        while self._queue:
-            await trio.lowlevel.checkpoint()
+        while True:
+            await ToolRun(self._call, self._plan, self._toolbox, run, self._lender).run()
+            if self._call.limits.tool_concurrency == 1 and not _is_done(run):
+                self._queue.clear()  # They run strictly in order, so they wait with it.
+                self._may_start_early, self._holds_back = False, True
             if self._queue:
-                await self._queue.pop(0).run(self._toolbox)
+                await trio.lowlevel.checkpoint()
+            if not self._queue:
+                break
+            run = self._queue.pop(0)
         self._active -= 1
         if not self._active and self._idle is not None:
             self._idle.set()
 
-    async def run_tools(self) -> None:
-        """Start the tools that waited for the round's clean end, and wait for all of them."""
-        for position in sorted(self.runs.keys() - self.launched):
-            self._launch(position)
+    async def run_tools(self) -> bool:
+        """Start the tools that waited for the round's clean end. Gives whether all are done."""
+        entry = self.entry
+        if entry.response is not None and entry.response.withheld:
+            self._withhold(entry.response.withheld)
+        for run in entry.runs_to_finish():
+            if not (_is_done(run) or run.key[-1] in self._launched or self._holds_back):
+                self._launch(run)
         await self.wait_for_tools()
-        self._call.journal.park_if_held(self._call)
-
-    async def resume(self, toolbox: Toolbox) -> None:
-        """Finish a round that was restored from a journal."""
-        self._toolbox = toolbox
-        await self.run_tools()
+        return all(map(_is_done, entry.runs_to_finish()))
 
     async def wait_for_tools(self) -> None:
         if self._active:
             self._idle = trio.Event()
             await self._idle.wait()
 
-    def replace_text(self, text: str) -> ChatResponse:
-        """Make `text` all that the model said in this round."""
-        assert self.response is not None
-        message = self.response.message
-        parts = [part for part in message.parts if type(part) is not Text]
-        message = evolve(message, parts=[*parts, Text(text)] if text else parts)
-        self.response = evolve(self.response, message=message)
-        return self.response
 
-    def message_so_far(self) -> AssistantMessage:
-        if self.response is not None:
-            return self.response.message
-        return self._builder.message() if self._builder else AssistantMessage(())
+def _is_done(run: RunEntry) -> bool:
+    return run.message is not None or run.stopped
+
+
+async def _through(
+    around: Callable[..., Awaitable[ChatResponse]],
+    call: Call[Any],
+    proceed: object,
+    request: ChatRequest,
+) -> ChatResponse:
+    return await around(request, call.invocation, proceed)
+
+
+def with_text_of(response: ChatResponse, text: str) -> ChatResponse:
+    """The response with `text` as all that the model said."""
+    if text == response.text and text:
+        return response
+    parts = [part for part in response.message.parts if type(part) is not Text]
+    message = evolve(response.message, parts=[*parts, Text(text)] if text else parts)
+    return evolve(response, message=message)

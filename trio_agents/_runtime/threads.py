@@ -16,6 +16,10 @@ _Lanes = dict[tuple[int, bool], trio.CapacityLimiter]
 _lanes = trio.lowlevel.RunVar[tuple[_Lanes, "WeakKeyDictionary[Any, _Lanes]"]]("trio_agents.lanes")
 
 
+# The idempotency keys of the tools whose threads run, abandoned ones too.
+running_keys: set[str] = set()
+
+
 def limiter_for(
     given: trio.CapacityLimiter | None, depth: int, *, undoing: bool
 ) -> trio.CapacityLimiter:
@@ -37,7 +41,10 @@ def limiter_for(
 class Thread:
     """One function in a worker thread. It stands in for its limiter, to see it start and end."""
 
-    def __init__(self, limiter: trio.CapacityLimiter, on_start: Callable[[], None]) -> None:
+    def __init__(
+        self, limiter: trio.CapacityLimiter, on_start: Callable[[], None], key: str | None = None
+    ) -> None:
+        self._key = key
         self._limiter = limiter
         self._on_start = on_start
         self.running = False
@@ -50,11 +57,14 @@ class Thread:
             self._limiter.release_on_behalf_of(borrower)
             raise
         self.running = True
+        if self._key is not None:
+            running_keys.add(self._key)
         self._on_start()
         self._context = copy_context()  # With what listeners have just set, such as a span.
 
     def release_on_behalf_of(self, borrower: Any) -> None:
         self.running = False
+        running_keys.discard(self._key)
         self._limiter.release_on_behalf_of(borrower)
 
     async def run(self, function: Callable[[], Any], name: str) -> Any:

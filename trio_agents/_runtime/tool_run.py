@@ -1,268 +1,445 @@
-"""One tool call, from its arguments to its result."""
+"""One tool call, from its arguments to what the model is told."""
 
-import inspect
 import math
-from collections.abc import Awaitable
-from typing import Any, TypeVar
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, NoReturn
 
 import trio
 from attrs import evolve
 from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection
 
+from .._ledger import facts
+from .._ledger.entries import RunEntry
+from .._ledger.facts import Lender, ToolOutcome
+from .._ledger.values import Failure, Returned, Value
+from .._offload import maybe_await
 from .._tools.approval import Allow, ApprovalRequest, Deny, Edit, Park
-from .._tools.context import ToolContext
+from .._tools.context import Notes, ToolContext
+from .._tools.results import render
 from .._tools.tool import AnyTool
 from .._tools.toolbox import Toolbox
 from .._vocabulary import errors
 from .._vocabulary.events import AfterToolExecution, BeforeToolExecution
 from .._vocabulary.json import dumps
-from .._vocabulary.messages import Media, ToolCall, ToolResultMessage, ToolStatus
-from .._vocabulary.results import ToolExecution
-from .call import Call
-from .owners import Owner, current_owner
-from .plan import ErrorHandler, Plan
+from .._vocabulary.messages import ToolCall, ToolResultMessage, ToolStatus
+from .call import Call, Frame, current_frame
+from .log import Binding
+from .outcome import leaves
+from .plan import ErrorHandler, ToolPolicy, qualified_name
+from .settling import any_codec, can_be_undone
+from .state import State
 from .threads import Thread, limiter_for
-from .undo import Effect
 
-T = TypeVar("T")
-
-
-async def settled(value: T | Awaitable[T]) -> T:
-    """The value of a hook that may be plain or async."""
-    return await value if inspect.isawaitable(value) else value
+_REPEATS_POINTED_OUT = 3
+_REPEATED = (
+    f"This very call has now failed {_REPEATS_POINTED_OUT} times running. Do not make it again: "
+    "change the arguments, use another tool, or say that it cannot be done."
+)
 
 
-def render(result: Any) -> Any:
-    """A tool's result as content for the model: text and files as they are, the rest as JSON."""
-    if isinstance(result, (str, Media)):
-        return result
-    if isinstance(result, list | tuple) and any(isinstance(item, Media) for item in result):
-        return [render(item) for item in result]
-    return dumps(result).decode()
+class _PutOff(BaseException):
+    """The run goes on when the call is resumed."""
 
 
-class ToolRun(Owner):
-    """`effects` ends up as those that this run answers for: its own, or its inner calls'."""
+class _DurableNotes(Notes):
+    def __init__(self, call: Call[Any], run: RunEntry, strict: bool) -> None:
+        super().__init__(run.remembered and run.remembered.load(any_codec))
+        self._call, self._run, self._strict = call, run, strict
 
-    def __init__(self, call: Call[Any], plan: Plan, request: ToolCall, position: str) -> None:
-        super().__init__(call)
-        self.request = self.ran_as = request
-        self.position = position
-        self.started = self.returned = False
-        self.result: Any = None
-        self.error: BaseException | None = None
-        self.message: ToolResultMessage | None = None
-        self.effect: Effect | None = None
-        self._plan = plan
-        self._scope: trio.CancelScope | None = None
-        self._thread: Thread | None = None
+    async def keep(self, value: Any) -> None:
+        if self._run.started is None or self._run.ended is not None:
+            raise errors.CallStoppedError("only a tool that is running can remember")
+        # A copy, so that the compensator gets the same whether or not there is a crash.
+        kept = Value(_snapshot(value), any_codec)
+        if self._strict and kept.lost:
+            raise errors.UsageError(f"that value would not outlast a crash: {kept.lost}")
+        self._call.log.add(facts.Remembered(self._run.key, kept))
+        await self._call.log.flush()
+        self.value = value
 
-    @property
-    def idempotency_key(self) -> str:
-        return f"{self.call.invocation.id}:{self.call.attempt}:{self.position}"
 
-    async def run(self, toolbox: Toolbox) -> None:
-        """Ends with `message` set, unless its approval is put off. Raises what fails the call."""
-        journal = self.call.journal
-        if journal.holds_back(self):
-            return
+def _snapshot(value: Any) -> Any:
+    """Plain containers are copied. Any other object may be a handle, which must stay itself."""
+    if type(value) is dict:
+        return {key: _snapshot(it) for key, it in value.items()}
+    return [*map(_snapshot, value)] if type(value) is list else value
+
+
+class ToolRun:
+    """Takes a run on from where the ledger has it. `lender` says whose the dependencies are."""
+
+    _has_proceeded = _has_started = False
+    _refusal: Exception | None = None  # It goes to the model, as the tool was not even tried.
+    _error: BaseException | None = None
+    _thread: Thread | None = None
+
+    def __init__(
+        self, call: Call[Any], plan: ToolPolicy, toolbox: Toolbox, entry: RunEntry, lender: Lender
+    ) -> None:
+        self._call, self._plan, self._toolbox = call, plan, toolbox
+        self._entry, self._lender, self._log = entry, lender, call.log
+        self._is_edited = entry.decided is not None and entry.decided.verdict == "edit"
+
+    async def run(self) -> None:
+        """It ends answered, given up or put off. Raises what fails the call."""
+        call, entry = self._call, self._entry
         try:
-            tool = toolbox.find(self.request.name)
-            arguments = tool.convert(self.ran_as)
-        except errors.ToolArgumentsError as error:
-            self.error = error
-            self._answer(
-                await self._handle(self._plan.on_argument_error, error) or str(error), "error"
-            )
-        else:
-            asks = tool.approval and not self.started  # A resumed call may run a tool again.
-            approved = await self._approve(tool, arguments) if asks else arguments
-            if approved is not None:
-                if self.call.wants_events:
-                    await self.call.emit(BeforeToolExecution(self.request))
-                await self._execute(tool, approved)
-        await journal.after_tool(self)
-        if self.call.wants_events and self.message is not None:
-            await self.call.emit(AfterToolExecution(self.execution()))
+            if entry.started is not None and not entry.returned and not self._may_run_again():
+                return await self._give_up()
+            await self._run_and_answer()
+        except _PutOff:
+            return
+        finally:
+            if self._has_started and call.observer.hooks:
+                call.observer.notify("on_tool_end", self._log.execution(entry))
+        await self._log.flush()
+        if call.wants_events and entry.message is not None:
+            await call.emit(AfterToolExecution(self._log.execution(entry)))
 
-    async def _approve(self, tool: AnyTool, arguments: dict[str, Any]) -> dict[str, Any] | None:
-        journal, approver = self.call.journal, self._plan.approver
-        decided = journal.decision(self)
-        if not decided and callable(tool.approval) and not await settled(tool.approval(arguments)):
-            return arguments
-        assert approver is not None
-        match decided or await approver(ApprovalRequest(self.request, self.call.invocation)):
+    def _may_run_again(self) -> bool:
+        """After a crash or a parking, nobody knows how far it got."""
+        tool = self._toolbox.by_name.get(self._entry.ran_as.name)
+        if tool is None or (self._entry.ended and self._entry.ended.outcome == "abandoned"):
+            return False
+        did_nothing = self._entry.ended is not None and self._entry.ended.outcome == "did_nothing"
+        return _is_repeatable(tool) or did_nothing
+
+    async def _give_up(self) -> None:
+        self._log.add(facts.Stopped(self._entry.key, "crashed"))
+        await self._call.undo(self._entry.key)
+        if self._call.unsettled:
+            self._call.abort()
+
+    async def _run_and_answer(self) -> None:
+        entry = self._entry
+        proceed: Callable[[ToolCall], Awaitable[Any]] = self._proceed
+        for around in reversed(self._plan.around_tool):
+            proceed = partial(self._through, around, proceed)
+        try:
+            result = await proceed(entry.request)
+            if entry.awaits_decision and not entry.decided:
+                raise _PutOff  # Whatever middleware has made of that.
+            content = render(result)
+        except Exception as error:
+            return await self._recover(error)
+        if self._error is not None:  # Middleware has answered for the tool.
+            return await self._answer_in_its_place(self._error, content)
+        self._answer(content, "ok")
+        if entry.calls:
+            await self._call.undo(entry.key)
+
+    async def _through(
+        self, around: Callable[..., Awaitable[Any]], proceed: object, request: ToolCall
+    ) -> Any:
+        return await around(request, self._context(request), proceed)
+
+    async def _proceed(self, request: ToolCall) -> Any:
+        """Validate, approve and run."""
+        entry = self._entry
+        if self._has_proceeded:
+            self._fail(errors.UsageError("proceed was called twice, and no tool runs twice"))
+        self._has_proceeded = True
+        if entry.returned:
+            return self._log.execution(entry).result
+        if entry.started or entry.waiting:  # What was approved is what runs.
+            request = entry.waiting.call if entry.waiting and not entry.started else entry.ran_as
+        elif request is not entry.request:
+            request = evolve(request, id=entry.request.id)
+        try:
+            tool = self._toolbox.find(request.name)
+            arguments = tool.convert(request)
+        except errors.ToolArgumentsError as error:
+            if entry.waiting is not None and entry.started is None:
+                raise _PutOff from None  # It waits for its code to come back.
+            self._refusal = error
+            raise
+        if entry.started is None and (tool.approval or tool.external):
+            try:
+                return await self._run_if_approved(tool, request, arguments)
+            except Exception as error:
+                if error is not self._refusal and error is not self._error:
+                    self._call.fail(error)
+                raise
+        return await self._execute(tool, request, arguments)
+
+    # Approval.
+
+    async def _run_if_approved(
+        self, tool: AnyTool, request: ToolCall, arguments: dict[str, Any]
+    ) -> Any:
+        entry, decided = self._entry, self._entry.decided
+        is_approved = entry.waiting is not None and entry.waiting.external
+        if decided is None and not is_approved:
+            decided = await self._ask_approver(tool, request, arguments)
+        if decided is not None and decided.verdict == "deny":
+            reason = f"The user denied this call, so it did not run. {decided.reason}"
+            self._refusal = errors.ToolDeniedError(reason.strip())
+            raise self._refusal
+        if decided is not None and decided.verdict == "edit":
+            request, self._is_edited = evolve(request, arguments=decided.arguments), True
+            arguments = tool.convert(request)
+        if not tool.external:
+            return await self._execute(tool, request, arguments)
+        if decided is None or decided.answer is None:
+            self._wait(request, Park(), external=True)
+        self._log.add(self._intent(tool, request, None))
+        self._log.add(facts.ToolEnded(entry.key, "returned", decided.answer))
+        return decided.answer.load_or_plain(any_codec)
+
+    async def _ask_approver(
+        self, tool: AnyTool, request: ToolCall, arguments: dict[str, Any]
+    ) -> facts.Decided | None:
+        waits = self._entry.waiting is not None
+        if not waits and not await tool.needs_approval(arguments, self._context(request)):
+            return None
+        assert self._plan.approver is not None
+        match await self._plan.approver(ApprovalRequest(request, self._call.invocation)):
             case Allow() | True:
-                return arguments
+                return facts.Decided((), "allow")
             case Edit(edited):
-                self.ran_as = evolve(self.request, arguments=edited)
-                return tool.convert(self.ran_as)
+                return facts.Decided((), "edit", edited)
             case Deny() | False as denial:
-                reason = denial.reason if isinstance(denial, Deny) else ""
-                self._answer(
-                    f"The user denied this call, so it did not run. {reason}".strip(), "error"
-                )
-                return None
+                return facts.Decided((), "deny", reason=getattr(denial, "reason", ""))
             case Park() as park:
-                journal.hold(self, park)
-                return None
+                self._wait(request, park, external=False)
             case other:
                 raise errors.UsageError(
                     f"an approver returns Allow, Edit, Deny or Park, not {other!r}"
                 )
 
-    async def _execute(self, tool: AnyTool, arguments: dict[str, Any]) -> None:
-        call, context = self.call, None
-        if tool.wants_context or tool.compensator:
-            emit = call.emit if call.wants_events else None
-            context = ToolContext(call.invocation, self.ran_as, self.idempotency_key, emit)
+    def _wait(self, request: ToolCall, park: Park, *, external: bool) -> NoReturn:
+        call, waiting = self._call, self._entry.waiting
+        for inner in call.lineage():
+            if inner.is_outermost:
+                if inner.entry is None or inner.entry.began.store is None:
+                    raise errors.UsageError("a call in a transaction or a pipeline cannot park")
+                break
+            if inner.frame is None or not inner.frame.resumable:
+                raise errors.UsageError(
+                    f"{request.name} cannot park, as the tool around its call would run twice; "
+                    "use Agent.as_tool, or mark that tool idempotent=True"
+                )
+        if waiting is None or waiting.external != external:
+            until, agent = time.time() + park.expires_in, self._plan.name
+            self._log.add(
+                facts.Waiting(self._entry.key, request, until, agent, external, park.approver)
+            )
+        raise _PutOff
+
+    # Running.
+
+    def _idempotency_key(self, request: ToolCall) -> str:
+        if self._entry.started is not None:
+            return self._entry.started.idempotency_key
+        for earlier in self._log.spare_keys:
+            if (earlier.call.name, earlier.call.arguments) == (request.name, request.arguments):
+                return earlier.idempotency_key
+        began, (number, position) = (
+            self._log.ledger.call_of(self._entry).began,
+            self._entry.key[-2:],
+        )
+        return f"{began.keys or began.id + ':1'}:{number}.{position}"
+
+    @property
+    def _is_durable(self) -> bool:
+        """Whether what cannot be stored is an error."""
+        log = self._log
+        return log.is_persistent and (self._plan.is_durable or len(log.journals) == 1)
+
+    def _context(self, request: ToolCall) -> ToolContext:
+        call = self._call
+        notes = _DurableNotes(call, self._entry, self._is_durable)
+        emit = call.emit if call.wants_events else None
+        return ToolContext(call.invocation, request, self._idempotency_key(request), emit, notes)
+
+    def _intent(
+        self, tool: AnyTool, request: ToolCall, arguments: Value | None
+    ) -> facts.ToolStarted:
+        key, log, undo = self._idempotency_key(request), self._log, tool.compensator
+        if log.spare_keys:
+            log.spare_keys = [it for it in log.spare_keys if it.idempotency_key != key]
+        return facts.ToolStarted(
+            self._entry.key,
+            key,
+            None if request == self._entry.request else request,
+            self._plan.name,
+            self._lender,
+            arguments,
+            qualified_name(undo),
+            qualified_name(tool.commit_action),
+            undo.rewind_for if undo else None,
+            tool.read_only,
+            tool.agent_plan is not None,
+        )
+
+    async def _execute(self, tool: AnyTool, request: ToolCall, arguments: dict[str, Any]) -> Any:
+        call, entry, log = self._call, self._entry, self._log
+        if call.wants_events:
+            await call.emit(BeforeToolExecution(entry.request))
         await checkpoint_if_cancelled()
-        await call.journal.before_tool(self, tool)
-        previous = current_owner.set(self)
-        call.running[self] = None
+        if call.state is State.PARKING:
+            raise _PutOff
+        kept = None
+        if tool.compensator or tool.commit_action:
+            kept = Value(_snapshot(arguments), lambda: tool.arguments_codec)
+            self._require_stored(kept, f"the arguments of {tool.name}")
+            log.bindings[entry.key] = Binding(tool, call.invocation, call.observer)
+        log.add(self._intent(tool, request, kept))
+        frame = Frame(call, entry.key)
+        frame.resumable = _is_repeatable(tool)
+        frame.earlier = tuple([it for it in entry.calls if not it.dropped])
+        call.tool_frames[frame] = None
+        previous, result = frame.enter(), None
         try:
-            self.result = await self._invoke(tool, arguments, context)
-            self.returned = True
+            await log.flush()  # No tool starts unless its intent is durable.
+            await checkpoint_if_cancelled()
+            context = self._context(request) if tool.wants_context else None
+            result = await self._invoke(tool, arguments, context, frame)
         except BaseException as error:
-            self.error = error
-        current_owner.reset(previous)
-        if self._thread is not None and not self.returned:
-            await self.stop_inner_calls()  # An abandoned thread cannot hand on how they end.
-        del call.running[self]
+            self._error = error
+        current_frame.reset(previous)
+        await frame.close(abandoned=self._thread is not None and self._thread.running)
+        del call.tool_frames[frame]
         # Nothing can raise between the tool's end and this, so no effect can be lost.
-        self._log_effects(tool, arguments, context)
-        try:
-            if self.error is None:
-                self._answer(render(self.result), "ok")
-            else:
-                await self._recover(self.error)
-        finally:
-            if self.started and call.observer.hooks:
-                call.observer.notify("on_tool_end", self.execution())
+        self._log_end(tool, frame, result)
+        if self._error is None:
+            if kept is not None and entry.ended and entry.ended.result:
+                self._require_stored(entry.ended.result, f"the result of {tool.name}")
+            return result
+        if entry.ended is not None and entry.ended.outcome == "suspended":
+            raise _PutOff
+        if not self._has_started:
+            call.fail(self._error)
+        raise self._error
+
+    def _require_stored(self, value: Value, what: str) -> None:
+        if self._is_durable and value.lost:
+            self._fail(errors.ToolError(f"{what} would not outlast a crash: {value.lost}"))
+
+    def _fail(self, error: Exception) -> NoReturn:
+        """Neither middleware nor a handler can catch this."""
+        self._call.fail(error)
+        raise error
 
     async def _invoke(
-        self, tool: AnyTool, arguments: dict[str, Any], context: ToolContext | None
+        self, tool: AnyTool, arguments: dict[str, Any], context: ToolContext | None, frame: Frame
     ) -> Any:
         if tool.is_async and not tool.compensator and tool.timeout is None:
-            self._start(tool)
+            self._start(tool, frame)
             return await _interruptible(tool, arguments, context)
-        with trio.CancelScope() as self._scope:
+        with trio.CancelScope() as frame.scope:
             if tool.is_async:
-                self._start(tool)
+                self._start(tool, frame)
                 return await _interruptible(tool, arguments, context)
-            limiter = limiter_for(self.call.thread_limiter, self.call.depth, undoing=False)
-            self._thread = Thread(limiter, lambda: self._start(tool))
+            limiter = limiter_for(self._call.thread_limiter, self._call.depth, undoing=False)
+            key = self._idempotency_key(self._entry.request)
+            self._thread = Thread(limiter, lambda: self._start(tool, frame), key)
             return await self._thread.run(lambda: tool.invoke(arguments, context), tool.name)
-        if self.stopped:
+        if frame.state != "open" or self._call.state is State.PARKING:
             raise errors.CallStoppedError(f"{tool.name} did not finish within its grace")
         raise errors.ToolTimeoutError(f"{tool.name} did not finish in {tool.timeout:g} s")
 
-    def _start(self, tool: AnyTool) -> None:
-        self.started = True
-        if self._scope is not None:
-            self._scope.shield = tool.compensator is not None or not tool.is_async
-            self._scope.deadline = trio.current_time() + (tool.timeout or math.inf)
-        self.call.observer.notify("on_tool_start", self.ran_as)
+    def _start(self, tool: AnyTool, frame: Frame) -> None:
+        self._has_started = True
+        if frame.scope is not None:
+            frame.scope.shield = tool.compensator is not None or not tool.is_async
+            frame.scope.deadline = trio.current_time() + (tool.timeout or math.inf)
+            if self._call.state is State.PARKING:
+                frame.start_grace()
+        self._call.observer.notify("on_tool_start", self._entry.ran_as)
 
-    def stop(self) -> None:
-        if not self.stopped and self._scope is not None and self._scope.shield:
-            grace_ends = trio.current_time() + self.call.limits.grace
-            self._scope.deadline = min(self._scope.deadline, grace_ends)
-        super().stop()
+    def _log_end(self, tool: AnyTool, frame: Frame, result: Any) -> None:
+        entry, error = self._entry, self._error
+        if error is None:
+            for inner in entry.calls:  # One that had parked, or was not made again.
+                if not inner.dropped and (inner.answered is None or inner in frame.earlier):
+                    self._log.add(facts.Stopped(inner.key))
+            value = Returned(result, lambda: tool.result_codec)
+            return self._log.add(facts.ToolEnded(entry.key, "returned", value))
+        outcome: ToolOutcome = "failed"
+        if not self._has_started:
+            outcome = "not_started"
+        elif (
+            any(isinstance(it, errors.CallParkedError) for it in leaves(error)) and frame.resumable
+        ):
+            outcome = "suspended"
+        elif frame.state == "abandoned":
+            outcome = "abandoned"
+        elif isinstance(error, errors.VisibleToolError):
+            outcome = "did_nothing"
+        elif isinstance(error, errors.CallStoppedError) or not isinstance(error, Exception):
+            outcome = "interrupted"
+        failure = None if outcome == "suspended" else Failure.of(error)
+        self._log.add(facts.ToolEnded(entry.key, outcome, None, failure))
 
-    def _log_effects(
-        self, tool: AnyTool, arguments: dict[str, Any], context: ToolContext | None
+    # Answering.
+
+    async def _recover(self, error: Exception) -> None:
+        """Tell the model of the error, or raise it."""
+        call, plan = self._call, self._plan
+        if error is self._refusal:
+            is_denial = isinstance(error, errors.ToolDeniedError)
+            told = None if is_denial else await self._handle(plan.on_argument_error, error)
+            return self._answer(told or str(error), "error", error)
+        if not self._can_be_settled() or any(error is it for it in call.errors):
+            raise error
+        told = None if call.stopped else await self._handle(plan.on_tool_error, error)
+        if told is None and isinstance(error, errors.VisibleToolError):
+            told = str(error) or "The tool did nothing."
+        if told is None:
+            raise error
+        await self._answer_in_its_place(error, told, "error")
+
+    def _can_be_settled(self) -> bool:
+        runs = self._entry.runs_within()
+        return all(can_be_undone(run, self._log.tool_of(run)) for run in runs)
+
+    async def _answer_in_its_place(
+        self, error: BaseException, content: Any, status: ToolStatus = "ok"
     ) -> None:
-        if not self.returned:
-            self.stop()  # An abandoned thread may yet make a call.
-        self.open = False
-        did_nothing = not self.started or isinstance(self.error, errors.VisibleToolError)
-        if tool.compensator is not None and context is not None and not did_nothing:
-            own = Effect(tool.compensator, arguments, context, self.call.observer, "standing")
-            if self.returned:
-                own.result, own.replaces, self.effects = self.result, self.effects, []
-            else:
-                own.state, own.thread = "in_doubt", self._thread
-                own.put_before(self.effects)
-                own.error = self.error if not isinstance(self.error, trio.Cancelled) else None
-            self.effects.append(own)
-            self.effect = own
-        if not self.returned:
-            for effect in self.effects:
-                effect.abandoned = True
-            for turn in self.turns:
-                turn.kept = False
-        self.call.effects += self.effects
-        self.call.turns += self.turns
-        self.turns.clear()  # Each refers back to this run.
-        self.call.journal.tool_ended(self)
-
-    async def _recover(self, error: BaseException) -> None:
-        """Tell the model of the error once nothing of the tool is left standing, or raise it."""
-        call = self.call
-        if not isinstance(error, Exception) or not all(e.can_be_undone for e in self.effects):
+        """The model goes on only once nothing of the tool is left standing."""
+        call, entry = self._call, self._entry
+        if not isinstance(error, Exception) or not self._can_be_settled():
             raise error
-        visible = (
-            str(error) or "The tool did nothing."
-            if isinstance(error, errors.VisibleToolError)
-            else None
-        )
-        told = None if call.stopped else await self._handle(self._plan.on_tool_error, error)
-        if (told := visible if told is None else told) is None:
-            raise error
-        self._answer(told, "error")
+        self._answer(content, "error" if entry.effect else status, error)
+        self._log.add(facts.Stopped(entry.key, "failed"))
         if not call.stopped:
-            await call.undo(self.effects)
+            await call.undo(entry.key)
             if call.unsettled:
                 raise error
 
     async def _handle(self, handler: ErrorHandler | None, error: Exception) -> str | None:
-        return None if handler is None else await settled(handler(error, self.request))
+        return None if handler is None else await maybe_await(handler(error, self._entry.request))
 
-    def _answer(self, content: Any, status: ToolStatus) -> None:
-        if self.ran_as is not self.request:
-            edit = f"The user changed the arguments to {dumps(self.ran_as.arguments).decode()}."
-            content = [edit, *(content if isinstance(content, list) else [content])]
-        self.message = ToolResultMessage(self.request.id, self.request.name, content, status)
+    def _answer(self, content: Any, status: ToolStatus, error: BaseException | None = None) -> None:
+        entry, parts = self._entry, content if isinstance(content, list) else [content]
+        if self._is_edited and entry.started is not None:
+            arguments = dumps(entry.ran_as.arguments).decode()
+            parts = [f"The user changed the arguments to {arguments}.", *parts]
+        if status == "error" and self._failed_in_earlier_rounds():
+            parts = [*parts, _REPEATED]
+        message = ToolResultMessage(entry.request.id, entry.request.name, parts, status)
+        self._log.add(facts.ToolAnswered(entry.key, message, Failure.of(error)))
 
-    def execution(self) -> ToolExecution:
-        return ToolExecution(self.ran_as, self.true_result(), self.result, self.error)
-
-    def true_result(self) -> ToolResultMessage:
-        """What history says of this run, given what has become of its effects."""
-        message = self.message
-        if message is not None and not self.effects:
-            return message
-        status, text = self._fate({effect.state for effect in self.effects})
-        if message is not None and not text:
-            return message
-        parts = [text, "It had answered:", *message.parts] if message else [text]
-        return ToolResultMessage(self.request.id, self.request.name, parts, status)
-
-    def _fate(self, states: set[str]) -> tuple[ToolStatus, str]:
-        if "in_doubt" in states:
-            return "in_doubt", (
-                "This call was interrupted, and its outcome is unknown: it may have taken effect. "
-                "Do not repeat it without checking."
+    def _failed_in_earlier_rounds(self) -> bool:
+        request, number = self._entry.request, self._entry.key[-2]
+        rounds = self._log.ledger.call_of(self._entry).rounds
+        same = request.name, request.arguments, request.raw_arguments
+        return number >= _REPEATS_POINTED_OUT and all(
+            any(
+                (it.name, it.arguments, it.raw_arguments) == same
+                for run in round.runs.values()
+                if run.message and run.message.status == "error" and (it := run.request)
             )
-        if "undo_failed" in states:
-            return "undo_failed", "Reversing this call failed, so its effect still stands."
-        if "undone" in states and (self.returned or self.message is None):
-            own = self.effects[-1].context.call is self.ran_as
-            names = ", ".join(dict.fromkeys(effect.context.call.name for effect in self.effects))
-            what = "This call" if own else f"What this call did through {names}"
-            return "undone", f"{what} was undone, and is no longer in effect."
-        if self.message is not None:
-            return "ok", ""
-        if self.returned:
-            return "ok", "This call ran, but its result could not be recorded."
-        if not self.started:
-            return "interrupted", "This call was interrupted before it started, and did nothing."
-        if isinstance(self.error, Exception) and not isinstance(
-            self.error, errors.CallStoppedError
-        ):
-            return "error", "This call ran, and failed with an internal error."
-        return "interrupted", "This call started but was interrupted, so it may have partly run."
+            for round in rounds[number - _REPEATS_POINTED_OUT : number - 1]
+        )
+
+
+def _is_repeatable(tool: AnyTool) -> bool:
+    """An agent's tool does nothing but make its inner call, which goes on from where it was."""
+    return tool.read_only or tool.idempotent or tool.agent_plan is not None
 
 
 @disable_ki_protection

@@ -1,4 +1,4 @@
-"""Asking someone before a tool runs."""
+"""What people and hooks can decide of a tool call, or of a call that has failed."""
 
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeAlias
@@ -37,16 +37,34 @@ class Deny:
 
 
 @frozen
-class Park:
-    """Nobody can decide now. The call raises `CallParkedError`, and waits in a durable store.
+class Answer:
+    """The result of an `external` tool."""
 
-    Unless it is resumed within `expires_in` seconds, a week by default, it is undone.
+    value: Any
+
+
+@frozen
+class Keep:
+    """Commit what the failed call has done, and raise its error."""
+
+
+@frozen
+class Park:
+    """The call cannot go on now. It raises `CallParkedError`, and waits in its store.
+
+    Unless it is decided on or resumed within `expires_in` seconds, a week by default, it is undone.
+    `approver` says who is to decide, for the programs that list such calls.
     """
 
     expires_in: float = field(default=7 * 86_400.0, kw_only=True, validator=validators.gt(0))
+    approver: str | None = field(default=None, kw_only=True)
 
 
-Decision: TypeAlias = Allow | Edit | Deny
+Decision: TypeAlias = Allow | Edit | Deny | Answer
 # For each tool call of a parked call: one for all, or by the tool call's id.
 Decisions: TypeAlias = Decision | bool | Mapping[str, Decision | bool] | None
-Approver: TypeAlias = Callable[[ApprovalRequest], Awaitable[Decision | Park | bool]]
+Approver: TypeAlias = Callable[[ApprovalRequest], Awaitable[Allow | Edit | Deny | Park | bool]]
+# It is asked what to do with a call that has failed. `None` undoes it.
+FailureHandler: TypeAlias = Callable[
+    [Exception], Keep | Park | Awaitable[Keep | Park | None] | None
+]

@@ -22,16 +22,33 @@ else:
 class NoDependenciesError(UsageError):
     """A compensator used dependencies that died with their process, so its undo is put off."""
 
-
-class LostDependencies:
-    """Stands in for those dependencies, and raises on any use."""
-
-    def refuse(self, *arguments: object) -> NoReturn:
-        raise NoDependenciesError(
-            "the compensator needs dependencies; give the recovering agent dependencies="
+    def __init__(self) -> None:
+        super().__init__(
+            "it needs the call's dependencies; give the agent dependencies_for=, or pass "
+            "dependencies= to recover"
         )
 
+
+class LostDependencies:
+    """Stands in for those dependencies, and raises on any use. `refusal` is what it raised."""
+
+    refusal: NoDependenciesError | None = None
+
+    def refuse(self, *arguments: object) -> NoReturn:
+        self.refusal = NoDependenciesError()
+        raise self.refusal
+
     __getattr__ = __getitem__ = __call__ = __bool__ = __iter__ = __eq__ = __str__ = refuse
+
+
+class Notes:
+    """What a tool remembers. The runtime's subclass also makes it durable."""
+
+    def __init__(self, value: Any = None) -> None:
+        self.value = value
+
+    async def keep(self, value: Any) -> None:
+        self.value = value
 
 
 @frozen
@@ -45,6 +62,23 @@ class ToolContext(Generic[D]):
     call: ToolCall
     idempotency_key: str
     emit: Callable[[Event[Any]], Awaitable[None]] | None = field(default=None, repr=False)
+    _notes: Notes = field(factory=Notes, repr=False, eq=False)
+
+    @property
+    def remembered(self) -> Any:
+        """The last value that this run of the tool gave to `remember`, or `None`."""
+        return self._notes.value
+
+    async def remember(self, value: object) -> None:
+        """Keep a value for the compensator or the commit action. The model never sees it.
+
+        It is durable when this returns. If this raises, the tool must not go on.
+        """
+        await self._notes.keep(value)
+
+    def remember_from_thread(self, value: object) -> None:
+        """`remember`, for a plain-`def` tool."""
+        trio.from_thread.run(self.remember, value)
 
     @property
     def dependencies(self) -> D:

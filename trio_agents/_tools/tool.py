@@ -153,8 +153,8 @@ class Tool(Generic[P, R_co, D_contra]):
         )
         self.compensator: Compensator | None = None
         self.commit_action: Compensator | None = None
+        self.agent_plan: Any = None  # The `Plan` of the agent that this tool is.
         self.instructions = ""  # For the system message, as from the tool's MCP server.
-        self.inner_tools: Any = None  # The `ToolSupply` of the agent that this tool is.
         self.__doc__ = inspect.getdoc(function if hasattr(function, "__name__") else defining)
         summary, described = parse_docstring(self.__doc__)
         self._parameters = (

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeVar, Unpack, overload
 
 from attrs import evolve
 
-from .._front.agent import Agent, CallOptions
+from .._calling.options import CallOptions
+from .._front.agent import Agent
 from .._models.protocol import Model
-from .._offload import is_async
-from .._runtime.tool_run import settled
+from .._offload import is_async, maybe_await
 from .._tools.approval import Decisions
 from .._tools.tool import AnyTool, Tool, ToolOptions
 from .._tools.toolbox import ToolList
@@ -24,8 +24,8 @@ from ._to_asyncio import bridged
 from ._to_trio import Job, run_in_trio
 
 if TYPE_CHECKING:
-    from .._runtime.journal.entries import CallRecord
-    from .._runtime.journal.recovery import RecoveryReport
+    from .._ledger.records import CallRecord
+    from .._runtime.recovery import RecoveryReport
 
 T = TypeVar("T")
 
@@ -68,7 +68,7 @@ def _tools(tools: Any) -> Any:
     choose: Callable[[Invocation], Any] = _hook(tools)
 
     async def chosen(invocation: Invocation) -> Any:
-        return _tools(await settled(choose(invocation)))
+        return _tools(await maybe_await(choose(invocation)))
 
     return chosen
 

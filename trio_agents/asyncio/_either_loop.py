@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
-from .._front.blocking import in_trio
+from .._calling.blocking import in_trio
 from .._vocabulary.errors import UsageError
 from ._to_asyncio import on_asyncio
 from ._to_trio import run_in_trio

@@ -3,14 +3,13 @@
 import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from contextlib import suppress
 from contextvars import Context
 from typing import Any, Generic, Self, TypeVar, cast
 
 import trio
 
-from .._front.streams import EventStream, TextStream, _PartialValues
-from .._runtime.reader import Reader, channel_of
+from .._calling.streams import EventStream, PartialValues, TextStream
+from .._runtime.reader import Reader
 from .._vocabulary.errors import UsageError
 from .._vocabulary.events import PartialResponse, ToolCompensated
 from .._vocabulary.messages import Message
@@ -42,24 +41,22 @@ class _Pump(Held[Reader[Any]]):
         self._scope = trio.CancelScope()
 
     async def _inside(self) -> None:
-        channel = channel_of(self._stream)
-        limits = channel.limits
+        limits, text_taken = self._stream.limits, 0
         most = min(_READ_AHEAD, limits.buffer)
         self.job.notify()
-        with self._scope, suppress(trio.EndOfChannel, trio.ClosedResourceError):
-            while channel.ready or await channel.refill():
+        with self._scope:
+            while batch := await self._stream.read_ahead():
+                text_taken += sum([len(item) for item in batch if type(item) is str])
                 if self.halted:
+                    self._stream.set_delivered(self.text_read)
                     break
-                batch = [channel.take() for _ in range(len(channel.ready))]
-                unread, room = channel.text_received - self.text_read, None
+                unread, room = text_taken - self.text_read, None
                 if len(self.ahead) + len(batch) >= most or unread >= limits.buffer_bytes:
                     self.room = room = trio.Event()
                 self.ahead += batch
                 self.job.notify()
                 if room is not None:
                     await room.wait()
-            else:
-                channel.mark_end()  # Put back for the reader's own read, which commits.
         self.halted = True
         self.job.notify()
 
@@ -68,7 +65,7 @@ class _Pump(Held[Reader[Any]]):
         self.halted = True
         self._scope.cancel()
         if self._entered:
-            channel_of(self._stream).text_received = self.text_read
+            self._stream.set_delivered(self.text_read)
 
     def _before_leaving(self) -> None:
         if not (self._entered and self._stream.committed):
@@ -128,11 +125,11 @@ class AsyncioStream(Generic[Item, T]):
         """The turn as history has it once the call is over, whether or not it committed."""
         return self._stream.messages
 
-    def partial_values(self) -> AsyncIterator[Any]:
+    def partial_values(self, *, typed: bool = False) -> AsyncIterator[Any]:
         """Read the stream as the growing JSON of its answer, as on an `EventStream`."""
         self._entered()
-        output = self._stream._output if isinstance(self._stream, EventStream) else None
-        return _PartialValues(cast(EventStream[Any], self), output)
+        output = self._stream.output_type if isinstance(self._stream, EventStream) else None
+        return PartialValues(cast(EventStream[Any], self), output, typed)
 
     def cancel(self) -> None:
         """Stop the call and undo it. After the commit this does nothing."""

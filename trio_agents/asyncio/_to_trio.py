@@ -10,7 +10,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 import trio
 
-from .._front.blocking import token_for_call
+from .._calling.blocking import token_for_call
 from .._vocabulary.errors import CallStoppedError, UsageError
 
 P = ParamSpec("P")

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import trio
 
-from .._front.blocking import in_trio
+from .._calling.blocking import in_trio
 from .._tools.context import ToolContext
 from .._vocabulary.errors import UsageError
 from ._errors import MCPServerError, silent

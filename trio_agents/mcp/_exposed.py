@@ -5,9 +5,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+from .._calling.streams import EventStream, TextStream
 from .._front.agent import Agent
 from .._front.declarations import Dependencies, marker_of
-from .._front.streams import EventStream, TextStream
 from .._offload import is_async, name_of
 from .._tools.tool import AnyTool, Tool
 from .._typing.inspection import kind_of, resolve, signature_of

@@ -11,9 +11,9 @@ from typing import Any, Self, cast
 
 import trio
 
+from .._calling.streams import EventStream, TextStream
 from .._front.agent import Agent
 from .._front.startup import recover_at_start
-from .._front.streams import EventStream, TextStream
 from .._tools.results import EncodingError
 from .._tools.toolbox import Toolbox
 from .._vocabulary import errors

@@ -6,7 +6,8 @@ from typing import Any, NoReturn, Unpack
 import trio
 from attrs import evolve
 
-from .._front.agent import Agent, CallOptions
+from .._calling.options import CallOptions
+from .._front.agent import Agent
 from .._models.protocol import Model, full_model
 from .._runtime.call import Call
 from .._runtime.loop import check_tokens, reached_own_limit

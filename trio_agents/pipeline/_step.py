@@ -13,8 +13,9 @@ from typing import Any, Generic, Protocol, TypeAlias, TypeVar, Unpack, final, ov
 
 from trio.lowlevel import enable_ki_protection
 
-from .._front.agent import Agent, CallOptions
-from .._front.blocking import run_blocking
+from .._calling.blocking import run_blocking
+from .._calling.options import CallOptions
+from .._front.agent import Agent
 from .._models.protocol import Model
 from .._offload import name_of
 from .._tools.approval import Approver

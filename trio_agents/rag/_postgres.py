@@ -18,7 +18,7 @@ import trio
 from .._per_run import PerRun
 from .._vocabulary.errors import DefinitionError, StoreError
 from .._vocabulary.extras import needs_extra
-from ..stores._postgres import connection_settings
+from ..stores._sql.postgres import _connection_settings as connection_settings
 from ._embedding import Embedder
 from ._index import Hit, Index, Search, Tables
 from ._postgres_tables import PostgresTables

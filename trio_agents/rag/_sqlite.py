@@ -14,7 +14,7 @@ import trio
 
 from .._per_run import PerRun
 from .._vocabulary.errors import FormatError, StoreError
-from ..stores._sqlite import create_private
+from ..stores._sql.file_locks import create_private
 from ._embedding import Embedder
 from ._index import Hit, Index, Search, Tables
 from ._sqlite_tables import SQLiteTables

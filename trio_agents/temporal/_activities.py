@@ -7,10 +7,9 @@ from temporalio.exceptions import ApplicationError
 
 from .._front.agent import Agent
 from .._front.calls import Calls
-from .._runtime.journal.resuming import still_unsettled
+from .._runtime.recovery import still_unsettled
 from .._vocabulary import errors
 from .._vocabulary.json import dumps, loads
-from ..stores._protocol import Journaling
 from ._workflow import AgentReply, Order, Outcome, ToolRequest
 
 
@@ -35,7 +34,7 @@ class Activities:
         for agent in agents:
             if agent.name is None or agent.name in self.agents:
                 raise errors.DefinitionError("each agent that a worker serves needs its own name")
-            if not isinstance(agent.store, Journaling):
+            if not getattr(agent.store, "persistent", False):
                 raise errors.DefinitionError(
                     f"{agent.name} needs a PostgresStore, or a retry would repeat its effects"
                 )

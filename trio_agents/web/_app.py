@@ -14,8 +14,8 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from .._calling.blocking import in_trio
 from .._front.agent import Agent
-from .._front.blocking import in_trio
 from .._vocabulary import messages
 from .._vocabulary.errors import DefinitionError
 from ..asyncio import AsyncioAgent

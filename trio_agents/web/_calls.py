@@ -11,10 +11,10 @@ from attrs import asdict, frozen
 from starlette.responses import Response
 from starlette.types import Receive, Send
 
-from .._front.agent import Agent, CallOptions
+from .._calling.options import CallOptions
+from .._calling.streams import EventStream
+from .._front.agent import Agent
 from .._front.startup import recover_at_start
-from .._front.streams import EventStream
-from .._runtime.reader import channel_of
 from .._tools.approval import Allow, ApprovalRequest, Deny
 from .._vocabulary.errors import SlowConsumerError
 from .._vocabulary.results import Result
@@ -70,7 +70,7 @@ class LiveCall:
         answer, answers = trio.open_memory_channel[bool](1)
         self.approvals[id] = answer.send_nowait
         try:
-            await channel_of(self.stream).send([ApprovalAsked(request.call, id)])
+            await self.stream._channel.send([ApprovalAsked(request.call, id)])
             with trio.move_on_after(self._approval_timeout):
                 return Allow() if await answers.receive() else Deny()
             return Deny("Nobody answered in time.")
@@ -180,7 +180,7 @@ class Calls:
                     message, output=self._options.output, **live.options()
                 )
                 async with stream:
-                    channel = channel_of(stream)
+                    channel = stream._channel
                     async for event in stream:
                         narrator.tell(event)
                         while channel.ready and narrator.size < _MAX_UNSENT:

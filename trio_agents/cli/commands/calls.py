@@ -15,11 +15,11 @@ from attrs import asdict
 
 from ... import stores
 from ..._front.calls import Calls
-from ..._runtime.journal.entries import CallRecord
+from ..._ledger.records import CallRecord
 from ..._tools.approval import Allow, Deny
 from ..._vocabulary.errors import UsageError
 from ..._vocabulary.json import dumps, loads
-from ...stores._durable import DurableStore
+from ...stores._sql.store import SQLStore
 from .._terminal import one_line
 
 _ACTIONS = {
@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--force", action="store_true", help="resolve a dead call, undoing nothing")
 
 
-def _store(address: str | None) -> DurableStore:
+def _store(address: str | None) -> SQLStore:
     if not address:
         raise UsageError("name the store with --store, or in TRIO_AGENTS_STORE")
     if "://" in address or ("=" in address and not Path(address).exists()):

@@ -9,8 +9,8 @@ from typing import TypeVar
 
 import trio
 
+from .._runtime.call import current_frame
 from .._runtime.outcome import COMMITTED_NOTE, note
-from .._runtime.owners import current_owner
 from .._vocabulary.errors import CallStoppedError, ReentrantCallError
 
 T = TypeVar("T")
@@ -23,6 +23,7 @@ class _Background:
         self.forget()
 
     def forget(self) -> None:
+        current_frame.set(None)  # A child that a tool has forked is no part of its call.
         self._lock = threading.Lock()
         self._token: trio.lowlevel.TrioToken | None = None
 
@@ -57,8 +58,9 @@ def in_trio() -> bool:
 
 def token_for_call() -> trio.lowlevel.TrioToken:
     """The Trio thread for a call from outside Trio. In a tool, the call belongs to the tool's."""
-    owner = current_owner.get()
-    return owner.call.token if owner is not None and owner.open else _background.token()
+    frame = current_frame.get()
+    is_inside = frame is not None and frame.state in ("open", "stopped")
+    return frame.call.token if frame is not None and is_inside else _background.token()
 
 
 def run_blocking(function: Callable[[], Awaitable[T]], context: Context | None = None) -> T:

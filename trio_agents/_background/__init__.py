@@ -1,0 +1,1 @@
+"""Calls that outlive their callers. Workers meet only in the store."""

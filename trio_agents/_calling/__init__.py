@@ -1,0 +1,1 @@
+"""Making one call: its options, its streams, and blocking callers."""

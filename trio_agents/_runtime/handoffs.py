@@ -1,0 +1,62 @@
+"""Which agent has a call, and the tools by which the model hands it on."""
+
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+from attrs import evolve
+
+from .._tools.tool import AnyTool, Tool
+from .._vocabulary.messages import ToolResultMessage
+from ..stores._protocol import Turn
+from .plan import Plan, Question
+
+_PREFIX = "transfer_to_"
+
+
+def tool_name(agent: str | None) -> str:
+    return _PREFIX + re.sub(r"[^a-zA-Z0-9_-]", "_", agent or "")
+
+
+@lru_cache(maxsize=1024)
+def transfer_tool(agent: str) -> AnyTool:
+    async def transfer() -> str:
+        return f"{agent} has taken over. Go on as {agent}."
+
+    description = f"Hand the conversation to the agent {agent}, who goes on from here."
+    return Tool(transfer, tool_name(agent), description=description, read_only=True)
+
+
+def last_in_charge(turns: Sequence[Turn], plans: Sequence[Plan]) -> Plan | None:
+    """The agent that had the conversation's last finished turn, if it is one of these."""
+    by_tool = {tool_name(plan.name): plan for plan in plans}
+    for turn in reversed(turns):
+        if turn.details.get("ended") in ("committed", "interrupted"):
+            return next((it for it in plans if it.name == turn.details.get("agent", "")), None)
+        # A history that is kept elsewhere has only its messages.
+        for message in () if turn.details else reversed(turn.messages):
+            match message:
+                case ToolResultMessage(name=name, status="ok") if name.startswith(_PREFIX):
+                    return by_tool.get(name)
+    return None
+
+
+def taking_over(target: Plan, question: Question, first: Plan) -> Plan:
+    """The target's plan for this call. The first agent's output guardrails go on applying."""
+    ours = question.plan
+    if target is first:
+        return ours
+    changes: dict[str, Any] = {
+        "output_guardrails": tuple(
+            dict.fromkeys([*target.output_guardrails, *ours.output_guardrails])
+        ),
+        "accept_incomplete": ours.accept_incomplete or target.accept_incomplete,
+        "is_durable": ours.is_durable,
+    }
+    if question.has_output or ours.output is not None:
+        changes["output"] = ours.output
+        changes["output_validator"] = ours.output_validator or (
+            target.output_validator if target.output is ours.output else None
+        )
+    return evolve(target, **changes)
