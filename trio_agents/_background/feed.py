@@ -82,7 +82,8 @@ class Feed:
             self._grown = None
 
     async def wait(self) -> None:
-        self._grown = self._grown or trio.Event()
+        if self._grown is None:
+            self._grown = trio.Event()
         await self._grown.wait()
 
     def after(self, number: int, most: int) -> list[tuple[int, Any]]:

@@ -78,6 +78,7 @@ class Transaction:
         It raises what the tool raises, or `ToolDeniedError` if it is not approved.
         """
         self._entered()
+        await trio.lowlevel.checkpoint_if_cancelled()
         if self._frame.state != "open":
             raise CallStoppedError("the transaction has ended")
         previous = current_frame.set(self._frame)

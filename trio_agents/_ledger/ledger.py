@@ -104,9 +104,9 @@ class Ledger:
         return sorted(runs, key=_undo_order)[::-1]
 
     def to_act(self) -> list[RunEntry]:
-        """The commit actions that have yet to succeed, in the order in which their tools ended."""
+        """The commit actions that have yet to succeed, in the order in which they were asked for."""
         runs = self.runs_under(()) if self.has_acted else ()
-        return sorted([it for it in runs if it.action in ("pending", "failed")], key=_undo_order)
+        return [run for run in runs if run.action in ("pending", "failed")]
 
     def waiting(self, under: Key = ()) -> list[RunEntry]:
         """The tool runs that are parked on someone's word."""

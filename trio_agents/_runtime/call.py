@@ -177,11 +177,8 @@ class Call(Generic[T]):
         self.caller: trio.lowlevel.Task | None = trio.lowlevel.current_task()
 
         frame = current_frame.get()
-        if frame is not None and frame.state == "abandoned":
-            raise errors.CallStoppedError(
-                "the tool or the transaction around this call has been stopped"
-            )
-        if frame is not None and not frame.holds(self):
+        is_too_late = frame is not None and frame.state == "abandoned"
+        if frame is not None and (is_too_late or not frame.holds(self)):
             frame = None
         self.frame = frame
         self.parent: Call[Any] | None = frame.call if frame else None
@@ -204,6 +201,8 @@ class Call(Generic[T]):
         self.scope = trio.CancelScope()
         self.own_frame = Frame(self, None)
         self.tool_frames: dict[Frame, None] = {}
+        if is_too_late:
+            self.abort()
 
     @property
     def invocation(self) -> Invocation:
@@ -321,7 +320,8 @@ class Call(Generic[T]):
             match await maybe_await(self.on_failure(error)):
                 case Keep():
                     self.move("keep")
-                case Park(expires_in=self._park_for):
+                case Park() as park:
+                    self._park_for = park.expires_in
                     self.move("park")
                 case None:
                     pass
@@ -471,7 +471,8 @@ class Call(Generic[T]):
 
     async def wait_until_over(self) -> None:
         if not self.is_over:
-            self._over = self._over or trio.Event()
+            if self._over is None:
+                self._over = trio.Event()
             await self._over.wait()
 
     # Undoing.

@@ -220,7 +220,7 @@ def _has_turn_to_store(log: Log, call: CallEntry) -> bool:
 
 def _turns_elsewhere(log: Log) -> list[CallEntry]:
     """The calls whose turns a crash after the commit would lose."""
-    if len(log.ledger.calls) == 1:
+    if len(log.ledger.calls) == 1 or not log.journals:
         return []
     here = log.number_of(log.journals[0].store)
     return [

@@ -209,7 +209,9 @@ class AgentLoop:
             if any(run.request.name == compaction.READING_TOOL for run in runs):
                 toolbox = self._with_reader(entry, self._prompting.messages(entry))
             self._round = round = Round(call, self._plan, toolbox, key, self._lender)
-            self._may_have_spoken = False
+            if (so_far := round.entry).response is None:  # It ends with the tools that began.
+                response = ChatResponse(so_far.message(), "tool_calls")
+                await call.emit(events.IntermediateResponse(response))
         if number >= self._last_round(call, entry) and not (
             runs and all(run.is_touched or self._ends_call(run) for run in runs)
         ):

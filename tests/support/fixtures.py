@@ -3,7 +3,9 @@ import os
 import pytest
 
 from tests.durable.world import Crasher, Place, World
+from tests.support.bank import Bank
 from tests.support.postgres import shared_server
+from trio_agents.stores import MemoryStore
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -37,3 +39,28 @@ def crash():
     crasher = Crasher()
     with crasher.process:
         yield crasher
+
+
+@pytest.fixture(params=["memory", "sqlite", "postgres"])
+async def new_store(request, tmp_path):
+    """Each call gives the store as one more worker would have it. All are closed afterwards."""
+    if request.param == "memory":
+        memory = MemoryStore()
+        yield lambda **options: memory
+        return
+    is_file = request.param == "sqlite"
+    place = Place(tmp_path, str(tmp_path / "a.db") if is_file else shared_server().new_database())
+    made = []
+    yield lambda **options: made.append(place.store(**options)) or made[-1]
+    for store in made:
+        await store.aclose()
+
+
+@pytest.fixture
+async def store(new_store):
+    return new_store()
+
+
+@pytest.fixture
+def bank():
+    return Bank()
