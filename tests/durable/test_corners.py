@@ -105,7 +105,7 @@ async def test_a_result_that_no_longer_fits_blocks_a_new_attempt(file, world):
     async with file.store() as store:
         agent = world.trip(store)
         await agent.recover()
-        file.sql("UPDATE trio_agents_calls SET expires = 1")
+        file.sql("UPDATE trio_agents_headers SET expires = 1")
         with pytest.raises(CompensationError, match="do not fit book"):
             await agent.run("go", call_id="id")
     assert world.standing == ["a"]

@@ -5,8 +5,6 @@ import time
 
 import pytest
 import trio
-from trio_agents._runtime.journal.files import Files
-from trio_agents._runtime.journal.flushes import Flushes
 
 from tests.durable.test_large_files import PHOTO
 from tests.durable.world import Place, by_round
@@ -58,7 +56,7 @@ class Remains(Place):
 
 
 def steps(file):
-    return [json.loads(it) for (it,) in file.sql("SELECT entries FROM trio_agents_steps")]
+    return [json.loads(it) for (it,) in file.sql("SELECT data FROM trio_agents_facts")]
 
 
 def skip_time(monkeypatch, seconds):
@@ -222,7 +220,7 @@ async def test_a_record_with_no_fingerprint_can_park_again(file):
     async with file.store() as store:
         agent = Agent(by_round(PAY, PAY), tools=[pay], store=store, approver=park)
         await parked(agent)
-        file.sql("UPDATE trio_agents_calls SET fingerprint = ''")
+        file.sql("UPDATE trio_agents_headers SET fingerprint = ''")
         with pytest.raises(CallParkedError):
             await agent.resume("id", Allow())
 

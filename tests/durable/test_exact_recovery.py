@@ -108,7 +108,7 @@ async def test_a_cancelled_recovery_starts_on_no_further_call(file):
 
 async def test_a_cancelled_recovery_finishes_the_call_that_it_has_taken_over(file):
     async def tools(invocation):
-        if remains.sql("SELECT state FROM trio_agents_calls") == [("undoing",)]:
+        if remains.sql("SELECT state FROM trio_agents_headers") == [("undoing",)]:
             scope.cancel()
             await trio.lowlevel.checkpoint()
         return [ledger.book]
@@ -188,7 +188,7 @@ async def test_a_worker_that_undoes_a_conversations_call_is_waited_for(file, mon
     started, may_end = trio.Event(), trio.Event()
 
     async def tools(invocation):
-        if remains.sql("SELECT state FROM trio_agents_calls") == [("undoing",)]:
+        if remains.sql("SELECT state FROM trio_agents_headers") == [("undoing",)]:
             started.set()
             await may_end.wait()
         return [ledger.book]

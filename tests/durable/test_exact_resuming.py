@@ -214,7 +214,7 @@ async def test_an_id_that_cannot_be_stored_is_refused_before_any_record_is_made(
     async with file.store() as store:
         with pytest.raises(UsageError, match="no NUL"):
             await Agent(ScriptedModel("hi"), store=store).run("go", **{"call_id": "id", name: "\0"})
-    assert file.sql("SELECT id FROM trio_agents_calls") == []
+    assert file.sql("SELECT id FROM trio_agents_headers") == []
 
 
 async def test_a_tool_that_ran_again_is_undone_once(file):

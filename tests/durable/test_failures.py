@@ -5,7 +5,6 @@ from contextlib import closing, suppress
 
 import pytest
 import trio
-from trio_agents.stores._tables import ADD_TURN, CallRow, Change, Sit, works_of
 
 from tests.durable.world import Place, booking, by_round
 from tests.support.postgres import shared_server
@@ -131,7 +130,7 @@ async def test_a_lone_write_to_postgres_never_blocks_and_can_be_cancelled(postgr
     async with postgres.store() as store:
         await store.add("c", KEPT)
         with psycopg.connect(postgres.address) as other:
-            other.execute("LOCK trio_agents_turns")
+            other.execute("LOCK trio_agents_history")
             await trio.sleep(0.05)  # So that the thread is idle, and lends its connection.
             with no_stalls(0.9), trio.move_on_after(0.05) as scope:
                 await store.add("c", [UserMessage("cancelled")])
@@ -177,14 +176,14 @@ async def test_a_full_postgres_disk_leaves_the_undo_to_recovery(postgres, world)
         postgres.sql(
             "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS"
             " $$BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END$$;"
-            " CREATE TRIGGER t BEFORE UPDATE OR DELETE ON trio_agents_calls EXECUTE FUNCTION fail()"
+            " CREATE TRIGGER t BEFORE UPDATE OR DELETE ON trio_agents_headers EXECUTE FUNCTION fail()"
         )
 
     async with postgres.store() as store:
         agent = two_rounds(world, store, fill)
         with pytest.raises(CompensationError, match=r"book .* not undone.*No space left"):
             await agent.run("go", conversation="c")
-        postgres.sql("DROP TRIGGER t ON trio_agents_calls")
+        postgres.sql("DROP TRIGGER t ON trio_agents_headers")
         await until_nothing_is_open(agent)
         assert statuses(await store.read("c")) == ["undone"]
     assert len(world.lines("unbook")) == 1
@@ -211,7 +210,7 @@ async def test_what_a_crash_drops_before_the_first_flush_is_written_again(postgr
             if len(messages) == 1:
                 [(process,)] = postgres.live_owners() - others
                 postgres.sql(
-                    "DELETE FROM trio_agents_seats; DELETE FROM trio_agents_calls;"
+                    "DELETE FROM trio_agents_seats; DELETE FROM trio_agents_headers;"
                     " UPDATE trio_agents_owners SET batch = 0"
                 )
                 postgres.sql(f"SELECT pg_terminate_backend({process}, 30000)")
@@ -291,7 +290,7 @@ async def test_a_lost_reply_gives_each_write_its_true_answer(postgres, landed):
         assert await write(Change(row._replace(claim=2), "create")) is False
         assert await write(Change(row._replace(claim=2), turns=[("c", "refused")])) is False
         assert await write(lambda session: session.change(ADD_TURN, "c", "once")) == 1
-    assert postgres.sql("SELECT messages FROM trio_agents_turns") == [("once",)]
+    assert postgres.sql("SELECT messages FROM trio_agents_history") == [("once",)]
 
 
 async def test_a_refused_write_takes_nothing_from_its_batch(place):
@@ -306,7 +305,7 @@ async def test_a_refused_write_takes_nothing_from_its_batch(place):
     async with place.store() as store:
         results = store.database.driver.transact(works_of(writes), True, lambda: False)
     assert results == [[], True, False, False, True]
-    turns = place.sql("SELECT messages FROM trio_agents_turns ORDER BY id")
+    turns = place.sql("SELECT messages FROM trio_agents_history ORDER BY id")
     assert (turns, place.open_rows()) == ([("kept",), ("kept too",)], 2)
 
 
@@ -338,13 +337,13 @@ async def test_an_error_at_the_commit_itself_is_named_and_not_taken_for_an_outag
         postgres.sql(
             "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS"
             " $$BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END$$;"
-            " CREATE CONSTRAINT TRIGGER t AFTER INSERT ON trio_agents_turns INITIALLY DEFERRED"
+            " CREATE CONSTRAINT TRIGGER t AFTER INSERT ON trio_agents_history INITIALLY DEFERRED"
             " FOR EACH ROW EXECUTE FUNCTION fail()"
         )
         owners = postgres.live_owners()
         with pytest.raises(StoreError, match=r"^PostgreSQL: No space left"):
             await store.add("c", KEPT)
         assert postgres.live_owners() == owners
-        postgres.sql("DROP TRIGGER t ON trio_agents_turns")
+        postgres.sql("DROP TRIGGER t ON trio_agents_history")
         await store.add("c", KEPT)
         assert await store.read("c") == KEPT

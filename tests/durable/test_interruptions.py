@@ -135,7 +135,7 @@ async def test_text_that_no_output_guardrail_has_passed_is_not_journaled(file, w
 
     options = {"tools": [world.book], "output_guardrails": [redact]}
     await die_in_mid_response(file, world, ["Card 4111x.", booking("a")], **options)
-    steps = str(file.sql("SELECT entries FROM trio_agents_steps"))
+    steps = str(file.sql("SELECT data FROM trio_agents_facts"))
     assert "standing" in steps and "4111x" not in steps
 
 
@@ -167,7 +167,7 @@ async def test_an_expired_call_is_undone_before_its_id_runs_again(file, world):
         agent = world.trip(store)
         await agent.recover()
         await leave_dead(file, world, call_id="id")
-        file.sql("UPDATE trio_agents_calls SET expires = 1")
+        file.sql("UPDATE trio_agents_headers SET expires = 1")
         await agent.run("go", call_id="id")
     assert (world.lines("unbook"), world.standing) == ([("a", "id:1:1.0")], ["a", "b", "c"])
 
@@ -200,7 +200,7 @@ async def test_a_call_that_loses_the_race_for_its_id_gets_the_winners_result(fil
 async def test_a_record_that_is_pruned_as_its_id_is_used_again(file, resumes):
     async def pruned_meanwhile(id):
         if looks.pop():
-            file.sql("DELETE FROM trio_agents_calls")
+            file.sql("DELETE FROM trio_agents_headers")
         return await look(id)
 
     async with file.store() as store:

@@ -311,7 +311,7 @@ async def test_calls_on_one_conversation_take_turns_across_stores(place):
     async with place.store() as store:
         answers = [message.text for message in await store.read("c")][1::2]
     assert answers == [str(number) for number in range(1, 30, 2)]
-    assert place.sql("SELECT * FROM trio_agents_seats") == []
+    assert place.sql("SELECT * FROM trio_agents_conversations WHERE token IS NOT NULL") == []
 
 
 @pytest.mark.parametrize("turns", [3, 200])

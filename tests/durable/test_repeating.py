@@ -89,7 +89,7 @@ async def test_a_parked_call_with_nothing_to_undo_goes_with_its_conversation(pla
                 await agent.run(f"the secret of {id}", conversation=id, call_id=id)
         await store.delete("c")
         assert [record.id for record in await Calls(store).list()] == ["other"]
-    assert "secret of c" not in str(place.sql("SELECT entries FROM trio_agents_steps"))
+    assert "secret of c" not in str(place.sql("SELECT data FROM trio_agents_facts"))
 
 
 async def test_deleting_forgets_a_dead_calls_turn_and_leaves_a_live_call_alone(place, world):
@@ -137,7 +137,7 @@ async def test_an_inner_call_that_was_undone_leaves_no_result_and_gets_new_keys(
         _, outer = desk(store, world, tool_call("order"), "Done.", refuses=True)
         await outer.run("go", call_id="outer")
         assert (await Calls(store).get("order")).state == "undone"
-    assert [key for _, key in world.lines("book")] == [f"order:{n}:1.0" for n in (1, 2, 3)]
+    assert world.keys() == [f"order:{n}:1.0" for n in (1, 2, 3)]
 
 
 async def test_an_inner_call_follows_an_attempt_that_was_undone(place, world):
@@ -188,7 +188,7 @@ async def test_an_inner_call_never_has_the_keys_of_one_that_was_undone(place, wo
             with pytest.raises(ModelError):
                 await outer.run("go", call_id=call_id)
         await inner.run("go", call_id="order")
-    assert [key for _, key in world.lines("book")] == [f"order:{n}:1.0" for n in range(1, 10)]
+    assert world.keys() == [f"order:{n}:1.0" for n in range(1, 10)]
     assert world.standing == ["a"]
 
 

@@ -44,7 +44,7 @@ async def test_after_a_commit_the_same_id_gives_the_stored_result(place, world):
     await ask()
     assert results[0] == results[1] == results[2]
     assert (len(model.requests), len(world.lines("book")), results[2].usage) == (2, 1, Usage(3, 4))
-    assert place.sql("SELECT count(*) FROM trio_agents_turns") == [(1,)]
+    assert place.sql("SELECT count(*) FROM trio_agents_history") == [(1,)]
 
 
 async def test_an_id_belongs_to_one_prompt_conversation_and_agent(file, world):
@@ -70,7 +70,7 @@ async def test_a_call_that_was_undone_is_retried_with_new_keys(place, world):
             await world.trip(store, fails=True).run("go", call_id="id")
         await world.trip(store).run("go", call_id="id")
     keys = [f"id:{attempt}:{at}" for attempt in (1, 2) for at in ("1.0", "1.1", "2.0")]
-    assert sorted(key for _, key in world.lines("book")) == keys
+    assert sorted(world.keys()) == keys
     assert world.standing == ["a", "b", "c"]
 
 
@@ -78,10 +78,10 @@ async def test_finished_calls_are_pruned(place, world):
     async with place.store(keep_results_for=0) as store:
         await world.trip(store).run("go", call_id="id")
         await world.trip(store).run("go")
-    assert (place.sql("SELECT id FROM trio_agents_calls"), place.open_rows()) == ([("id",)], 0)
+    assert (place.sql("SELECT id FROM trio_agents_headers"), place.open_rows()) == ([("id",)], 0)
     async with place.store() as store:
         await world.trip(store).recover()
-    assert place.sql("SELECT id FROM trio_agents_calls") == []
+    assert place.sql("SELECT id FROM trio_agents_headers") == []
 
 
 @pytest.mark.parametrize("expired", [False, True])
@@ -124,7 +124,7 @@ async def test_only_a_prompt_that_passed_the_guardrails_is_stored(file, world):
             await world.trip(store, input_guardrails=[redact]).run("bad 4111", call_id="bad")
         with pytest.raises(CallParkedError):
             await Shop(store, input_guardrails=[redact]).agent.run("card 4111", call_id="id")
-        assert "4111" not in str(file.sql("SELECT entries FROM trio_agents_steps"))
+        assert "4111" not in str(file.sql("SELECT data FROM trio_agents_facts"))
         result = await Shop(store).agent.resume("id", Allow())
     assert result.messages[0] == UserMessage("a card")
 
@@ -159,7 +159,7 @@ async def test_a_call_parks_holding_nothing_and_is_approved_elsewhere(place, mod
         with pytest.raises(CallParkedError) as caught:
             await mode(first.agent, "go", [], conversation="c")
         assert trio.lowlevel.current_statistics().tasks_living == tasks
-        assert place.sql("SELECT * FROM trio_agents_seats") == []
+        assert place.sql("SELECT * FROM trio_agents_conversations WHERE token IS NOT NULL") == []
     assert [call.name for call in caught.value.tool_calls] == ["pay"]
     async with place.store() as store:
         second = Shop(store, first.ledger)
@@ -303,4 +303,4 @@ def test_the_command_lists_shows_decides_and_resolves(place, capsys, monkeypatch
 async def test_a_call_with_no_tools_or_conversation_writes_nothing(file):
     async with file.store() as store:
         await Agent(ScriptedModel("hi"), store=store).run("hello")
-        assert file.sql("SELECT * FROM trio_agents_calls") == []
+        assert file.sql("SELECT * FROM trio_agents_headers") == []

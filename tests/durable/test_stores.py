@@ -35,7 +35,7 @@ async def test_memory_keeps_the_contract():
 async def test_databases_keep_the_contract(place):
     async with place.store() as store:
         await check_store(store)
-    assert place.sql("SELECT count(*) FROM trio_agents_turns") == [(0,)]
+    assert place.sql("SELECT count(*) FROM trio_agents_history") == [(0,)]
 
 
 async def test_the_contract_catches_a_store_that_folds_case():

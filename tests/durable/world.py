@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -95,6 +96,10 @@ def booking(item):
     return tool_call("book", item=item, day="2030-01-02")
 
 
+def plain_key(key):
+    return re.sub(r"-[0-9a-f]{12}:", ":", key)
+
+
 class World:
     """Its ledger is a file of lines. `moment` is called wherever a process might die."""
 
@@ -127,6 +132,10 @@ class World:
         text = self.ledger.read_text() if self.ledger.exists() else ""
         whole = [it for it in text.split("\n")[:-1] if it.startswith(f'["{kind}",')]
         return [tuple(line[1:]) for line in json.loads(f"[{','.join(whole)}]")]
+
+    def keys(self, kind="book"):
+        """Without the part that keeps them apart from those of an id that a store has forgotten."""
+        return [plain_key(key) for _, key in self.lines(kind)]
 
     @property
     def standing(self):
