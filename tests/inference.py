@@ -1,5 +1,6 @@
 """What mypy and pyright infer for users. It is checked by them, and never run."""
 
+from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Protocol, assert_type
 
@@ -30,6 +31,29 @@ class Desk:
     def count(self, text: str) -> int:
         return len(text)
 
+    @count.on_commit(idempotent=True)
+    def note(self, result: int, text: str) -> None: ...
+
+
+@tool
+async def mayor(name: str, context: ToolContext[City]) -> AsyncIterator[str]:
+    yield context.dependencies.name
+
+
+# Strict mypy reports an ignore that is not needed, so each of these is an error that it catches.
+@mayor.compensate  # type: ignore[arg-type]
+async def wrong_result(result: int) -> None: ...
+
+
+@find.compensate(when_unknown=True)  # type: ignore[arg-type]
+async def never_none(result: City) -> None: ...
+
+
+def dependencies() -> None:
+    Agent(ScriptedModel(), tools=[mayor, find, forget], dependencies=City("Nice"))
+    Agent(ScriptedModel(), tools=[mayor, find])
+    Agent(ScriptedModel(), tools=[mayor], dependencies="Nice")  # type: ignore[list-item]
+
 
 class Guide(Protocol):
     @prompt(user="Find {what}")
@@ -49,6 +73,7 @@ async def main() -> None:
     assert_type(agent.run_sync("go", output=City).output, City)
     async with agent.stream("go", output=City) as events:
         assert_type(events, EventStream[City])
+        assert_type(events.partial_values(typed=True), AsyncIterator[City])
         async for event in events:
             match event:
                 case PartialResponse(text):

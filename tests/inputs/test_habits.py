@@ -104,6 +104,7 @@ KIM = '{"name": "Kim"}'
         (dict[str, int], 'With {} filled: {"a": 1}', {"a": 1}),
         (int, 'I counted 3 times: {"value": 4}', 4),
         (int, "After 2 tries [1], the answer is **42**.", 42),
+        (int | str, "Total: 4", "Total: 4"),
         (bool, "Verdict: `true`", True),
         (date, 'The day:\n"2027-01-02"', date(2027, 1, 2)),
     ],
@@ -135,7 +136,10 @@ async def test_prose_with_no_single_reading_goes_back(annotation, text):
         await parsed(annotation, text)
 
 
-@pytest.mark.parametrize("text", ["Nobody.", "42", 'Try {"debug": true} [1] or {}.', "null"])
+@pytest.mark.parametrize(
+    "text",
+    ["Nobody.", "42", 'Try {"debug": true} [1] or {}.', "null", "End it with </think> here."],
+)
 @pytest.mark.parametrize("annotation", [Guest | str, list[Guest] | str])
 async def test_a_union_with_str_takes_prose(annotation, text):
     assert await parsed(annotation, text) == text

@@ -121,7 +121,7 @@ def test_field_works_on_a_parameter_wherever_it_is_written():
         *,
         city: Annotated[str, Field(default="Oslo", description="Where")],
         most: int = Field(10, le=50),
-        least: Annotated[int, Field(ge=1)] = 1,
+        least: Annotated[int, "At least", Field(ge=1)] = 1,
         tags: list[str] = Field(default_factory=list),  # noqa: B008
         day: date = Field("2027-01-02", validate_default=True),  # noqa: B008
     ): ...
@@ -130,6 +130,7 @@ def test_field_works_on_a_parameter_wherever_it_is_written():
     assert schema["required"] == ["q"]
     assert schema["properties"]["q"] == {"type": "string", "description": "What to find"}
     assert schema["properties"]["city"]["description"] == "Where"
+    assert schema["properties"]["least"]["description"] == "At least"
     assert schema["properties"]["most"] == {"type": "integer", "maximum": 50, "default": 10}
     first, second = arguments_for(search, q="a"), arguments_for(search, q="a", most=None)
     defaults = {"city": "Oslo", "most": 10, "least": 1, "tags": [], "day": date(2027, 1, 2)}

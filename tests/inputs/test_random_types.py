@@ -21,6 +21,7 @@ from tests.inputs.support import arguments_for, taking
 from trio_agents import ToolArgumentsError
 from trio_agents._tools.results import render
 from trio_agents._typing.output import output_type
+from trio_agents._typing.plain import to_plain
 from trio_agents._typing.storage import codec_for
 
 
@@ -136,6 +137,7 @@ def test_what_the_schema_allows_converts_and_is_stored(case):
         again = codec.load(json.loads(json.dumps(codec.dump(value), allow_nan=False)))
         assert again == value and type(again) is type(value)
     assert arguments_for(made, **json.loads(render(arguments))) == arguments
+    assert json.loads(render(arguments)) == to_plain(arguments)
     output = output_type(case.type)
     assert (
         output.parse(json.dumps({"value": case.json} if output.wrapped else case.json))

@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import io
 import json
 import math
 import sqlite3
@@ -85,6 +86,7 @@ class Shortened:
             types.SimpleNamespace(seat=Seat(1), keys={"a": 1}.keys()),
             {"seat": {"row": 1}, "keys": ["a"]},
         ),
+        (io.BytesIO(b"\xff"), "/w=="),
         (Money(), "5 EUR"),
         (KeyError("a"), "KeyError: 'a'"),
         (None, None),

@@ -92,3 +92,31 @@ def test_a_parameters_type_may_be_imported_only_for_typing(load):
     assert arguments_for(Tool(names["book"]), day="2027-01-02")["day"].year == 2027
     with pytest.raises(DefinitionError, match="Db"):
         Tool(names["query"])
+
+
+def test_a_records_annotations_may_all_be_strings(load):
+    names = load("""
+        import datetime
+        from dataclasses import KW_ONLY, InitVar
+        from typing import ClassVar, Final
+
+        @dataclass
+        class Stay:
+            most: ClassVar[int] = 9
+            nights: Final[int]
+            _: KW_ONLY
+            code: InitVar[str] = ""
+            date: datetime.date | None = None
+
+            def __post_init__(self, code):
+                self.is_member = code == "m"
+
+        def book(stay: Stay) -> Stay: ...
+        from trio_agents import Tool, ToolCall
+        book = Tool(book)
+        given = {"stay": {"nights": 2, "code": "m", "date": "2027-01-02"}}
+        stay = book.convert(ToolCall("", "", given))["stay"]
+        again = book.result_codec.load(book.result_codec.dump(stay))
+    """)
+    stay, again = names["stay"], names["again"]
+    assert (stay.nights, stay.date.year, again.is_member, again) == (2, 2027, True, stay)

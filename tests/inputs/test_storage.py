@@ -7,6 +7,7 @@ import ipaddress
 import json
 import math
 import os
+import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -160,6 +161,11 @@ VALUES = [
     (Point, Point(1.5, date(2027, 1, 2))),
     (Row, Row(b"\xff")),
     (Guest, {"born": date(2027, 1, 2)}),
+    (list[dict[str, Any]], [{"a": 1.5, "b": [None, "é"]}] * 20),
+    *[
+        (list, [{"a": [1]}] * 20 + [{"a": [odd]}])
+        for odd in ("\0", 2**70, 1e22, math.inf, (1,), {1: 2}, {"$stored": 1}, Right.READ)
+    ],
     # Annotations are often untrue.
     (str, None),
     (Booking, {"id": "B7"}),
@@ -200,6 +206,17 @@ def test_plain_data_and_records_are_stored_as_they_read():
     ]
     shown = readable(codec_for(Any).dump(card))
     assert (shown["number"], shown["tip"]) == ("**********", "1.10")
+
+
+def test_a_struct_that_its_constructor_would_change_is_refused():
+    class Doubling(msgspec.Struct):
+        count: int
+
+        def __post_init__(self):
+            self.count *= 2
+
+    with pytest.raises(ValueError, match="would not come back equal"):
+        codec_for(Doubling).dump(Doubling(1))
 
 
 def test_the_data_does_not_change_with_the_value():
@@ -273,6 +290,30 @@ def test_a_stored_name_imports_and_runs_nothing(tag):
     with pytest.raises(MismatchError):
         codec_for(Any).load({"$stored": tag, "value": ["true"]})
     assert "this" not in sys.modules
+
+
+SHOP = """
+import dataclasses, enum, json, typing
+from trio_agents._typing.storage import codec_for
+
+def make():
+    Cabin = enum.Enum("Cabin", ["FIRST"], qualname="make.<locals>.Cabin")
+    @dataclasses.dataclass
+    class Seat:
+        cabin: object
+    return Seat(Cabin.FIRST)
+
+value, codec = make(), codec_for(typing.Any)
+if __name__ == "__main__":
+    print(json.dumps(codec.dump(value)))
+"""
+
+
+def test_another_process_finds_the_classes_of_a_script(tmp_path):
+    (tmp_path / "shop.py").write_text(SHOP)
+    data = subprocess.check_output([sys.executable, "shop.py"], cwd=tmp_path, text=True)
+    check = f"from shop import *; assert codec.load(json.loads({data!r})) == value"
+    subprocess.run([sys.executable, "-c", check], cwd=tmp_path, check=True)
 
 
 def test_what_format_1_stored_is_read_by_the_type():

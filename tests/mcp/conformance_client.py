@@ -82,7 +82,7 @@ async def make_auth(nursery):
     async def open_url(url):
         nursery.start_soon(browse, url)
 
-    if "metadata-backcompat" in SCENARIO:
+    if "endpoint-auth-post" in SCENARIO:
         return older_auth()
     settings = {}
     if "client_id" in GIVEN:

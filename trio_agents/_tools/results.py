@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from .._typing.plain import EncodingError, to_plain
+from .._typing.plain import EncodingError, quick_json, to_plain
 from .._typing.shown import ShownAs
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import Document, Image, InputPart, Media
@@ -20,8 +20,12 @@ def render(result: Any) -> InputPart | list[InputPart]:
         return result
     if isinstance(result, ShownAs):
         return _each(result.parts)
-    if isinstance(result, list | tuple) and not {Image, Document}.isdisjoint(map(type, result)):
+    if isinstance(result, list | tuple) and any(
+        issubclass(it, Media) for it in set(map(type, result))
+    ):
         return _each(result)
+    if (data := quick_json(result)) is not None:
+        return data.decode()
     files: list[Any] = []
 
     def attach(file: Media) -> str:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextvars import ContextVar
 from decimal import Decimal
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -47,8 +48,8 @@ __all__ = ["MismatchError", "ObjectShape", "structure"]
 Hook = Callable[[Any, Any], Any]
 
 _AS_IN_JSON = (str, int, float, bool)
-# cattrs keeps an exception for each bad item, so it gets a long array in slices.
-_SLICE = 256
+# cattrs keeps an exception for each bad item, so it gets a large collection in slices.
+_SLICE = 32
 
 # While a union has several likely members: what each union inside it has made of each value.
 _tried = ContextVar[dict[tuple[int, Any], Any] | None]("trio_agents.tried", default=None)
@@ -167,8 +168,11 @@ def _mapping_hook(annotation: Any) -> Hook:
             raise expected("an object", value)
         if _are_already(key, value) and _are_already(item, value.values()):
             return dict(value)
+        converted: dict[Any, Any] = {}
+        entries = iter(value.items())
         try:
-            converted = hook()(value, as_dict)
+            while some := dict(islice(entries, _SLICE)):
+                converted.update(hook()(some, as_dict))
         except BaseValidationError as error:
             raise MismatchError(_faults(error, ".{}".format)) from None
         if len(converted) < len(value):

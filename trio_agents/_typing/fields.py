@@ -6,7 +6,7 @@ import inspect
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, ForwardRef, get_args, get_origin
 
 import attrs
 import msgspec
@@ -141,9 +141,8 @@ def _hints(record: Any, *, lenient: bool) -> dict[str, Any]:
 def _evaluate(
     hint: Any, owner: type, module: dict[str, Any], local: dict[str, Any], lenient: bool
 ) -> Any:
-    if isinstance(hint, str):  # In a list, as a function's annotation cannot be a `ClassVar`.
-        [hint] = get_args(_evaluate(types.GenericAlias(list, hint), owner, module, local, lenient))
-        return hint
+    if isinstance(hint, str):  # Only a class's annotation may be a `ClassVar` or `Final`.
+        hint = ForwardRef(hint, is_class=True)
     try:
         return evaluate(hint, module, local, 0, lenient=lenient)
     except (AttributeError, NameError, SyntaxError, TypeError) as error:
@@ -185,11 +184,15 @@ def with_pydantic_field(field: Field) -> Field:
     import pydantic
     from pydantic.fields import FieldInfo
 
-    if field.default is NO_DEFAULT:
-        info = FieldInfo.from_annotation(hint)
-    else:
-        info = FieldInfo.from_annotated_attribute(hint, field.default)
-    notes = list(info.metadata)
+    try:
+        if field.default is NO_DEFAULT:
+            info = FieldInfo.from_annotation(hint)
+        else:
+            info = FieldInfo.from_annotated_attribute(hint, field.default)
+    except TypeError as error:
+        raise DefinitionError(f"{field.name}: {error}") from None
+    text = " ".join([note for note in notes if isinstance(note, str)])
+    notes = [note for note in info.metadata if not isinstance(note, str)]
     if kept := {name: value for name in _SCHEMA_NOTES if (value := getattr(info, name))}:
         notes.append(pydantic.Field(**kept))
     merged = _of_field_info(field.name, info)._replace(type=_annotated(info.annotation, notes))
@@ -201,7 +204,8 @@ def with_pydantic_field(field: Field) -> Field:
         validate = pydantic.TypeAdapter(merged.type).validate_python
         merged = merged._replace(factory=lambda others: validate(make(others)))
     return merged._replace(
-        description=merged.description or field.description, outside_default=merged.has_default
+        description=merged.description or text or field.description,
+        outside_default=merged.has_default,
     )
 
 

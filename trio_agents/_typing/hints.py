@@ -33,6 +33,8 @@ class Hint:
         self.open = any(map(_is_open, members))
         self.classes = [it for it in members if kind_of(it) is not Literal and not _is_open(it)]
         self.matching: abc.Callable[[type], list[Any]] = functools.cache(self._matching)
+        # The classes whose every instance fits.
+        self._always: set[type] = set()
         self._entries: abc.Callable[[type], _Entries] = functools.cache(self._find_entries)
         self._items: abc.Callable[[type], _Items] = functools.cache(self._find_items)
 
@@ -42,15 +44,19 @@ class Hint:
 
     def allows(self, value: Any) -> bool:
         """Whether it fits at this level. No part of it is looked at."""
-        kind = type(value)
+        if self.open or (kind := type(value)) in self._always:
+            return True
         for member in self.matching(kind):
             if is_typed_dict(member):
                 keys = fields_by_name(member)
                 if {name for name in keys if keys[name].required} <= value.keys() <= keys.keys():
                     return True
-            elif (fixed := _fixed_items(member)) is None or len(fixed) == len(value):
+            elif (fixed := _fixed_items(member)) is None:
+                self._always.add(kind)
                 return True
-        return self.open or any(type(it) is kind and it == value for it in self.choices)
+            elif len(fixed) == len(value):
+                return True
+        return any(type(it) is kind and it == value for it in self.choices)
 
     def items(self, kind: type, length: int) -> abc.Iterable["Hint"]:
         """For each item of a list, tuple or set."""
@@ -89,7 +95,7 @@ class Hint:
 
     def record(self, kind: type) -> Any:
         """The class with its type arguments, where they are known."""
-        exact = [member for member in self.matching(kind) if kind_of(member) is kind]
+        exact = [it for it in self.matching(kind) if it is kind or kind_of(it) is kind]
         return exact[0] if len(exact) == 1 else kind
 
 

@@ -121,7 +121,10 @@ class OutputType(Generic[T]):
         return is_like_one and not (self.allows_prose and WRAPPER_KEY in self._place.keys)
 
     def _json_in(self, text: str) -> Any:
-        for whole in (text, text := prose.without_thinking(text)):
+        # Prose that is the answer may speak of the tag, so there only a leading block is thinking.
+        takes_text = str in self._hint.members
+        may_think = not takes_text or text.lstrip().startswith("<think>")
+        for whole in (text, text := prose.without_thinking(text) if may_think else text):
             with suppress(ValueError):
                 value = loads(whole)
                 is_text = self.allows_prose and not self._may_be(value)
@@ -139,13 +142,13 @@ class OutputType(Generic[T]):
             if meant := [it for it in broken if any(key in it for key in keys)]:
                 raise prose.not_json(meant[0])
             return text
+        if takes_text and not (blocks or broken):
+            return text
         if not broken and (answer := prose.only_one(prose.scalars(text), self._place.allows)):
             return answer.value
         # Such a value is empty, or else wrong, and its faults say most.
         if not broken and (answer := prose.only_one(blocks or found, lambda _: True)):
             return answer.value
-        if str in self._hint.members:
-            return text
         raise prose.not_json(broken[-1] if broken else text)
 
     def _may_be(self, value: Any) -> bool:

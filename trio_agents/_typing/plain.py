@@ -7,12 +7,15 @@ import dataclasses
 import datetime
 import enum
 import functools
+import io
 import math
 import re
 import types
 import urllib.parse
 from collections import abc
 from decimal import Decimal
+from itertools import chain
+from operator import attrgetter
 from pathlib import PurePath
 from typing import Any
 from uuid import UUID
@@ -22,11 +25,12 @@ import msgspec
 
 from .._vocabulary.errors import ToolError
 from .._vocabulary.messages import Media
-from . import registry, tables
+from . import census, registry, tables
 from .inspection import is_model, is_record
 from .mismatch import path_of
 
 _AS_IN_JSON = frozenset([str, int, bool, type(None)])
+_AS_MSGSPEC_WRITES = frozenset([Decimal, UUID, datetime.date, datetime.datetime, datetime.time])
 # Marks of a text that only names its object, or shows a part of it.
 _NOT_WHOLE = re.compile(r"\A<.*>\Z| at 0x[0-9a-fA-F]+|\.\.\.|…", re.DOTALL)
 
@@ -53,6 +57,54 @@ def to_plain(
         return _Walk(on_file, for_program).plain(value)
     except RecursionError:
         raise EncodingError("it holds itself, or nests too deeply") from None
+
+
+def quick_json(value: Any) -> bytes | None:
+    """What `to_plain` would encode to, if msgspec's own way, which is far faster, is the same."""
+    if type(value) in _AS_IN_JSON or (
+        type(value) is dict and _AS_IN_JSON.issuperset(map(type, value.values()))
+    ):
+        return None  # Walking it is as quick.
+    simplified, roots = set(), [value]
+
+    def simplify(item: Any) -> Any:
+        kind: Any = type(item)
+        if tables.is_orm_row(kind):
+            raise TypeError
+        simplified.add(kind)
+        roots.append(_simplifier(kind)(item))
+        return roots[-1]
+
+    def inspect(kind: Any, values: list[Any]) -> abc.Iterable[Any] | None:
+        if kind in _AS_IN_JSON or kind in _AS_MSGSPEC_WRITES or kind in simplified:
+            return ()
+        if kind is float:
+            return () if all(map(math.isfinite, values)) else None
+        if issubclass(kind, enum.Enum) and not registry.registration_of(kind):
+            return [member.value for member in set(values)]
+        if (names := _field_names(kind)) is not None:
+            return chain.from_iterable([map(attrgetter(name), values) for name in names])
+        return census.parts_of_json(list if kind is tuple else kind, values)
+
+    try:
+        data = msgspec.json.encode(value, enc_hook=simplify)
+        return data if census.passes(roots, inspect) else None
+    except Exception:  # `to_plain` says what is wrong, and where.
+        return None
+
+
+def _field_names(kind: Any) -> list[str] | None:
+    """Those that a model is shown of an attrs class or a dataclass."""
+    is_special = (
+        issubclass(kind, Media) or registry.registration_of(kind) or tables.is_orm_row(kind)
+    )
+    return _public_fields(kind) if is_record(kind) and not is_special else None
+
+
+def _public_fields(kind: Any) -> list[str]:
+    if attrs.has(kind):  # In attrs, an underscore makes a field private.
+        return [field.name for field in attrs.fields(kind) if field.name[0] != "_"]
+    return [field.name for field in dataclasses.fields(kind)]
 
 
 class _Walk:
@@ -115,7 +167,7 @@ def _simplified(simplify: Simplifier, value: Any) -> Any:
     except (EncodingError, RecursionError):
         raise
     except Exception as error:
-        raise EncodingError(f"{type(value).__name__}: {error}") from error
+        raise EncodingError(f"{type(value).__name__}: {str(error) or repr(error)}") from error
 
 
 @functools.lru_cache(maxsize=1024)
@@ -129,10 +181,8 @@ def _simplifier(kind: Any) -> Simplifier:
             return simplify
     if is_model(kind):
         return _pydantic(kind)
-    if attrs.has(kind):  # In attrs, an underscore makes a field private.
-        return _attributes([field.name for field in attrs.fields(kind) if field.name[0] != "_"])
     if is_record(kind):
-        return _attributes([field.name for field in dataclasses.fields(kind)])
+        return _attributes(_public_fields(kind))
     if hasattr(kind, "_fields") and issubclass(kind, abc.Sequence):
         return lambda row: tables.named(row._fields, list(row))
     if issubclass(kind, abc.Mapping):
@@ -192,6 +242,7 @@ _BY_BASE: list[tuple[Any, Simplifier]] = [
     (int, int.__int__),
     (float, float.__float__),
     ((bytes, bytearray, memoryview), _base64),
+    ((io.BytesIO, io.StringIO), lambda file: file.getvalue()),
     ((datetime.date, datetime.time), _moment),
     (datetime.timedelta, _duration),
     ((Decimal, UUID, PurePath, collections.UserString), str),

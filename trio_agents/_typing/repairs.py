@@ -127,14 +127,20 @@ def with_repairs(convert: Callable[[Any], T], value: Any, schema: Mapping[str, A
     return convert(repaired)
 
 
+def _may_hold_json(value: Any) -> bool:
+    return type(value) is str and value.lstrip().startswith(("{", "["))
+
+
 def _repaired(value: Any, place: Place) -> Any:
-    if type(value) is str and not place.allows(value):
+    if _may_hold_json(value) and not place.allows(value):
         with suppress(ValueError):
             if type(parsed := loads(value)) in (dict, list) and place.allows(parsed):
                 value = parsed
     if type(value) is list:
         return [
-            _repaired(item, place.at_index(at)) if type(item) in (str, list, dict) else item
+            _repaired(item, place.at_index(at))
+            if type(item) in (list, dict) or _may_hold_json(item)
+            else item
             for at, item in enumerate(value)
         ]
     if type(value) is not dict:

@@ -33,10 +33,10 @@ class Codec:
         """JSON values that any database keeps. Raises `ValueError` if something would be lost."""
         try:
             data = self._dump(value)
-            is_plain = data is value or (type(value) in (list, dict) and data == value)
-            if is_plain or self._dump(self._load(data)) == data:
-                return data
-            raise mismatch("it changes when it is rebuilt")
+            # Each part was checked as it was taken apart. This checks that the whole goes together.
+            if not (data is value or (type(value) in (list, dict) and data == value)):
+                self._load(data)
+            return data
         except MismatchError as error:
             raise ValueError(f"{_LOST}: {error}") from None
         except RecursionError:

@@ -7,9 +7,14 @@ stand alone, so that a record reads as a plain object and its class can be renam
 
 import collections
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
+import msgspec
+
+from . import census
 from . import stored_forms as forms
 from .hints import ANY, Hint, field_hints, fields_by_name
 from .inspection import (
@@ -31,6 +36,12 @@ _UNCHECKED = "unchecked"  # The tag of a value that did not fit its annotation.
 # that pydantic counts as not set.
 _EXTRA, _ABSENT, _UNSET = "$extra", "$absent", "$unset"
 _JSON = frozenset([str, int, float, bool, NONE, list, dict])
+# Plain data of more items than this is checked in bulk, under the annotations that it often has.
+_LARGE = 16
+_ANY_JSON: dict[type, list[Any]] = {
+    list: [(list,), (list[Any],), (list[dict],), (list[dict[str, Any]],)],  # type: ignore[type-arg]
+    dict: [(dict,), (dict[str, Any],)],
+}
 _RESERVED = frozenset([TAG, _EXTRA, _ABSENT, _UNSET])
 
 
@@ -45,6 +56,9 @@ def readable(data: Any) -> Any:
         return "**********" if is_secret else readable(data["value"])
     shown = data | data.get(_EXTRA, {})
     return {name: readable(item) for name, item in shown.items() if name not in _RESERVED}
+
+
+_has_fields: Callable[[Any], bool] = functools.lru_cache(maxsize=1024)(has_fields)
 
 
 def has_form(kind: type) -> bool:
@@ -76,7 +90,7 @@ def _encodes(text: str) -> bool:
     return True
 
 
-def _has_plain_keys(mapping: Mapping[Any, Any]) -> bool:
+def _has_plain_keys(mapping: Iterable[Any]) -> bool:
     return (
         set(map(type, mapping)) <= {str}
         and _is_safe("".join(mapping))
@@ -99,6 +113,11 @@ def dump(value: Any, hint: Hint) -> Any:
     if _is_safe(value):
         return value
     kind = type(value)
+    if kind in (list, dict) and len(value) > _LARGE and _takes_any_json(hint, kind):
+        with suppress(TypeError, ValueError, OverflowError, msgspec.MsgspecError):
+            encoded = msgspec.json.encode(value)
+            if census.passes([value], _plain_parts):
+                return msgspec.json.decode(encoded)
     parts = _take_apart(value, hint)
     if kind is list or (kind is dict and type(parts) is dict):
         return parts
@@ -111,6 +130,21 @@ def dump(value: Any, hint: Hint) -> Any:
     return tagged(tag, parts)
 
 
+def _takes_any_json(hint: Hint, kind: type) -> bool:
+    return hint is ANY or hint.members in _ANY_JSON[kind]
+
+
+def _plain_parts(kind: type, values: list[Any]) -> Iterable[Any] | None:
+    if kind is str:
+        return () if _is_safe("".join(values)) else None
+    if kind in (int, float):
+        is_finite = kind is int or all(map(math.isfinite, values))
+        return () if is_finite and _is_safe(min(values)) and _is_safe(max(values)) else None
+    if kind is dict and not _has_plain_keys(set().union(*values)):
+        return None
+    return () if kind in (bool, NONE) else census.parts_of_json(kind, values)
+
+
 def _declared(hint: Hint) -> list[type]:
     kinds = [*map(kind_of, hint.members), *map(type, hint.choices)]
     return [it for it in kinds if isinstance(it, type) and it is not Any and it not in _JSON]
@@ -118,7 +152,13 @@ def _declared(hint: Hint) -> list[type]:
 
 def _scalar_form(kind: type, hint: Hint) -> forms.Form | None:
     form = forms.scalar_form(kind)
-    if form is None and kind in hint.members and is_pydantic(kind) and not has_form(kind):
+    if (
+        form is None
+        and hint.open
+        and kind in hint.members
+        and is_pydantic(kind)
+        and not has_form(kind)
+    ):
         return forms.pydantic_form(kind)
     return form
 
@@ -143,7 +183,9 @@ def _take_apart(value: Any, hint: Hint) -> Any:
     if kind not in (list, dict):
         if form := _scalar_form(kind, hint):
             return dump(_checked_parts(value, form), ANY)
-        if has_fields(kind):
+        if isinstance(value, msgspec.Struct):  # Its constructor is the only way to make one.
+            _checked_parts(value, forms.STRUCT)
+        if _has_fields(kind):
             return _take_record_apart(value, hint.record(kind))
     is_sequence = kind is list or (kind is not dict and forms.sequence_maker(kind))
     if not (is_sequence or kind is dict or forms.mapping_maker(kind)):
@@ -267,7 +309,7 @@ def _put_together(kind: type, parts: Any, hint: Hint) -> Any:
             value = form.put_together(kind, simpler)
             if type(form.take_apart(value)) is type(simpler):  # `Decimal` takes a float too.
                 return value
-        elif has_fields(kind):
+        elif _has_fields(kind):
             if type(parts) is dict:
                 return _put_record_together(hint.record(kind), parts)
         elif make := forms.sequence_maker(kind):

@@ -162,6 +162,7 @@ _DEFAULT_DICT = Form(
     lambda it: [it.default_factory and _factory_name(it.default_factory), dict(it)],
     lambda _, parts: collections.defaultdict(parts[0] and _FACTORIES[parts[0]], parts[1]),
 )
+STRUCT = Form(msgspec.structs.asdict, lambda kind, state: kind(**state))
 _SECRET = Form(lambda it: {SECRET: it.get_secret_value()}, lambda kind, it: kind(it[SECRET]))
 
 
@@ -230,11 +231,16 @@ def state_of(value: Any) -> dict[str, Any]:
     else:
         slots = {name: getattr(value, name) for name in _slots(kind) if hasattr(value, name)}
         state = getattr(value, "__dict__", {}) | slots
+    skipped = _not_state(kind)
+    return {name: item for name, item in state.items() if name not in skipped}
+
+
+@functools.lru_cache(maxsize=1024)
+def _not_state(kind: Any) -> set[str]:
+    members = [member for base in kind.__mro__ for member in vars(base).items()]
     return {
-        name: item
-        for name, item in state.items()
-        if name not in _BOOKKEEPING
-        and not isinstance(getattr(kind, name, None), functools.cached_property)
+        *_BOOKKEEPING,
+        *[name for name, it in members if isinstance(it, functools.cached_property)],
     }
 
 
