@@ -1,6 +1,7 @@
 """What an MCP server may do."""
 
 import sys
+from types import SimpleNamespace
 
 import trio
 from mcp import types
@@ -9,9 +10,11 @@ from pytest import raises
 
 from tests.mcp import travel_agent
 from tests.mcp.airline import Airline, text
-from tests.mcp.connect import in_memory
+from tests.mcp.connect import in_memory, replying
 from tests.support.server import reply, serve
+from trio_agents import Agent
 from trio_agents.mcp import MCPServerError, MCPTools
+from trio_agents.testing import ScriptedModel
 
 from .trials import MIB, row, takes
 
@@ -40,6 +43,34 @@ async def _():
         airline.names = ["a" * MIB] * 1000
         with raises(MCPServerError, match="larger than"):
             await tools.list_tools()
+
+
+@row("A call's wait for a newer MCP tool list")
+async def _():
+    lists = iter([{"tools": [{"name": "look"}]}])
+    async with replying({"tools/list": lambda params: next(lists, None)}) as tools:
+        agent = Agent(ScriptedModel("Hello.", repeat=True), tools=[tools])
+        with takes(5):
+            for _ in range(3):
+                await agent.run("Hi")
+
+
+@row("Time between attempts to reconnect to an MCP server")
+async def _():
+    async def run(read, write, options):
+        if starts:
+            await write.aclose()
+        else:
+            starts.append(write)
+            await Airline().serve(read, write)
+
+    starts = []
+    async with in_memory(SimpleNamespace(run=run, create_initialization_options=dict)) as tools:
+        await starts[0].aclose()
+        with takes(0.25 + 0.5 + 1 + 2 + 4 + 5 + 5):
+            for _ in range(9):  # One finds that it has gone, and the first attempt is at once.
+                with raises(MCPServerError):
+                    await tools.call("seats")
 
 
 @row("An MCP tool's name, with its prefix")
