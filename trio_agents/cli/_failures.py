@@ -1,13 +1,15 @@
 """What the user is told of an error, and the exit code that it gives."""
 
-import os
+import signal
 import sys
 
 from .._runtime.outcome import leaves
+from .._signals import discard_output
 from .._vocabulary.errors import (
     CommitUnknownError,
     CompensationError,
     ModelError,
+    OnCommitError,
     TrioAgentsError,
     UsageError,
 )
@@ -15,13 +17,26 @@ from ._terminal import one_line
 
 NOT_UNDONE = 4
 NOT_APPROVED = 5
+NOT_COMPLETED = 6
+SIGNALLED = 128  # Plus the signal's number, as in a shell.
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+
+
+class Signalled(Exception):
+    """A signal has cancelled the command, and its calls are undone."""
+
+    def __init__(self, received: signal.Signals) -> None:
+        super().__init__(f"stopped by {received.name}")
+        self.received = received
+
 
 # The first match counts. Any other error is a bug, and keeps its traceback.
 _EXIT_CODES: tuple[tuple[type[BaseException], int], ...] = (
     (CompensationError, NOT_UNDONE),
     (CommitUnknownError, NOT_UNDONE),
+    (OnCommitError, NOT_COMPLETED),
+    (Signalled, SIGNALLED),
     (KeyboardInterrupt, INTERRUPTED),
     (BrokenPipeError, PIPE_CLOSED),
     (ModelError, 3),
@@ -38,10 +53,12 @@ def report(raised: BaseException) -> int:
         raise raised
     error, code = next((e, c) for kind, c in _EXIT_CODES for e in errors if isinstance(e, kind))
     if code == PIPE_CLOSED:
-        # Python flushes stdout as it exits, which would fail again.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        discard_output(sys.stdout.fileno())  # Python flushes it as it exits, and would fail again.
         return code
     message = "interrupted" if code == INTERRUPTED else str(error)
     notes = getattr(error, "__notes__", ())
-    print(f"trio-agents: {one_line(' '.join([message, *notes]))}", file=sys.stderr)
-    return code
+    try:
+        print(f"trio-agents: {one_line(' '.join([message, *notes]))}", file=sys.stderr)
+    except OSError:  # The terminal has gone, and only the exit code is left to tell.
+        discard_output(sys.stderr.fileno())
+    return code + error.received if isinstance(error, Signalled) else code

@@ -10,7 +10,6 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
-import trio
 from attrs import asdict
 
 from ... import stores
@@ -20,6 +19,7 @@ from ..._tools.approval import Allow, Deny
 from ..._vocabulary.errors import UsageError
 from ..._vocabulary.json import dumps, loads
 from ...stores._sql.store import SQLStore
+from .._running import run_async
 from .._terminal import one_line
 
 _ACTIONS = {
@@ -123,7 +123,7 @@ async def _act(args: argparse.Namespace) -> list[CallRecord]:
 def run(args: argparse.Namespace) -> int:
     if (args.call_id is None) != (args.action == "list"):
         raise UsageError(f"{args.action} takes {'no' if args.call_id else 'a'} call id")
-    records = trio.run(_act, args)
+    records = run_async(_act, args)
     if args.json:
         for record in records:
             # In ASCII, so that nothing in it can act on a terminal.

@@ -8,11 +8,10 @@ import argparse
 import itertools
 import sys
 
-import trio
-
 from ... import Agent, AnswerError, Limits, ModelSettings, ToolCall, events, tool
 from ...testing import Pause, ScriptedModel, tool_call
 from .._models import add_model_arguments, chosen_model, is_local
+from .._running import run_async
 from .._terminal import one_line
 from .._transcript import Transcript
 
@@ -104,5 +103,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    trio.run(_demo, args)
+    run_async(_demo, args)
     return 0

@@ -1,0 +1,24 @@
+"""The one way in which a command enters Trio."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar, TypeVarTuple
+
+import trio
+
+from .._signals import cancel_on_signals
+from ._failures import Signalled
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
+
+
+def run_async(function: Callable[[*Arguments], Awaitable[T]], *arguments: *Arguments) -> T:
+    """As `trio.run`, but SIGTERM and SIGHUP cancel it, and it then raises `Signalled`."""
+
+    async def main() -> T:
+        with cancel_on_signals() as scope:
+            return await function(*arguments)
+        assert scope.received is not None
+        raise Signalled(scope.received)
+
+    return trio.run(main)
