@@ -19,6 +19,7 @@ from ._runtime.limits import Limits
 from ._runtime.outcome import outcome_of
 from ._runtime.plan import Augmenter, Middleware, RequestMiddleware, ToolMiddleware, Window
 from ._runtime.recovery import RecoveryReport
+from ._signals import cancel_on_signals
 from ._tools.approval import Allow, Answer, ApprovalRequest, Approver, Deny, Edit, Keep, Park
 from ._tools.context import ToolContext
 from ._tools.tool import Tool, tool
@@ -212,6 +213,7 @@ __all__ = [
     "UserMessage",
     "VisibleToolError",
     "Window",
+    "cancel_on_signals",
     "events",
     "messages_from_json",
     "messages_to_json",
