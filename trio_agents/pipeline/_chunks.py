@@ -1,12 +1,16 @@
 """How chunks add up to a step's whole output."""
 
+import dataclasses
 import operator
 from collections import defaultdict
-from collections.abc import AsyncIterable, Iterable
+from collections.abc import Iterable
 from functools import reduce
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, Literal, Self, TypeVar, final
 
+import attrs
+
+from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import UsageError
 
 T = TypeVar("T")
@@ -97,22 +101,29 @@ def total(chunks: Iterable[T]) -> T:
     return whole
 
 
-async def gather(chunks: AsyncIterable[Any]) -> Any:
-    """The sum of all the chunks, for a step that needs its whole input."""
-    so_far = Sum()
-    async for chunk in chunks:
-        so_far.add(chunk)
-    return so_far.value()
-
-
-def weight(chunk: Any) -> int:
-    """The characters or bytes in a chunk, where they are plain to see."""
-    kind = type(chunk)
-    if kind is Keyed:
-        size = 0
-        for value in chunk.values():
-            size += len(value) if type(value) is str else weight(value)
-        return size
-    if kind is list and len(chunk) == 1:
-        return len(chunk[0]) if type(chunk[0]) is str else 0
-    return len(chunk) if kind is str or kind is bytes else 0
+def size_of(chunk: Any, effort: int = 32) -> int:
+    """Roughly the characters and bytes in it. Of many parts, the last few stand for all."""
+    parts: Any
+    match chunk:
+        case str() | bytes() | bytearray():
+            return len(chunk)
+        case dict():
+            parts = chunk.values()
+        case list() | tuple():
+            parts = chunk
+        case ChatChunk():
+            parts = chunk.deltas
+        case _ if attrs.has(type(chunk)):
+            parts = attrs.astuple(chunk, recurse=False)
+        case _ if dataclasses.is_dataclass(type(chunk)):
+            parts = [getattr(chunk, it.name, None) for it in dataclasses.fields(chunk)]
+        case _ if type(size := getattr(chunk, "nbytes", None)) is int:
+            return size
+        case _:
+            parts = getattr(chunk, "__dict__", {}).values()
+    if not (count := min(len(parts), effort)):
+        return 0
+    size, effort = 0, (effort - 1) // min(count, 4)
+    for part in islice(reversed(parts), count):
+        size += len(part) if type(part) is str else size_of(part, effort)
+    return size * len(parts) // count

@@ -1,14 +1,15 @@
 """Functions and async generators as steps."""
 
 import inspect
-from collections import abc
+from collections import abc, deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable, Iterable
 from functools import partial
 from typing import Any
 
 import trio
 
-from .._offload import is_async, name_of
+from .._offload import is_async, maybe_await, name_of
+from .._runtime.call import Call, Frame
 from .._runtime.threads import Thread, limiter_for
 from .._typing.inspection import (
     NO_DEFAULT,
@@ -18,45 +19,30 @@ from .._typing.inspection import (
     signature_of,
     unalias,
 )
-from .._vocabulary.errors import DefinitionError
-from ._pipe import Pipe, Sink
-from ._relay import Converter, is_converter, may_flood
-from ._run import Flow, PipelineCall, TakingWhole
+from .._vocabulary.errors import CallStoppedError, DefinitionError
+from ._run import Stage, StepTask
 
 _CHUNK_TYPES = (abc.AsyncIterator, abc.AsyncIterable, abc.AsyncGenerator)
 
 
-class Converting:
-    """A flow that needs no task of its own, as a `Relay` can run it."""
-
-    def __init__(self, converter: Converter) -> None:
-        self.converter = converter
-        self.may_flood = may_flood(converter)
-
-    async def __call__(self, call: PipelineCall, source: Pipe, out: Sink) -> None:
-        await pour(self.converter(source), out)
+def generator_stage(name: str, generator: Callable[[Any], AsyncIterable[Any]]) -> Stage:
+    return Stage(name, lambda task, chunks: pour(generator(chunks), task))
 
 
-def function_flow(function: Callable[..., Any]) -> Flow:
+def function_stage(function: Callable[..., Any]) -> Stage:
     defining = defining_function(function)
     if inspect.isgeneratorfunction(defining):
         raise DefinitionError(f"the generator {name_of(function)} would block; make it async def")
     is_generator = inspect.isasyncgenfunction(defining)
-    takes_chunks = _takes_chunks(function, unannotated=is_generator)
-    if takes_chunks and is_converter(function):
-        return Converting(function)
     on_loop = is_generator or is_async(function)
 
-    async def flow(call: PipelineCall, argument: Any, out: Sink) -> None:
-        result = function(argument) if on_loop else await _in_thread(call, function, argument)
-        if inspect.isawaitable(result):
-            result = await result
-        if isinstance(result, abc.AsyncIterator):
-            await pour(result, out)
-        else:
-            out.put(result)
+    async def flow(task: StepTask, given: Any) -> None:
+        result = function(given) if on_loop else await _in_thread(task.call, function, given)
+        result = await maybe_await(result)
+        await (pour(result, task) if isinstance(result, abc.AsyncIterator) else task.send(result))
 
-    return flow if takes_chunks else TakingWhole(flow)
+    name = getattr(function, "__name__", name_of(function))
+    return Stage(name, flow, takes_whole=not _takes_chunks(function, unannotated=is_generator))
 
 
 def _takes_chunks(function: Callable[..., Any], *, unannotated: bool) -> bool:
@@ -78,71 +64,78 @@ def _takes_chunks(function: Callable[..., Any], *, unannotated: bool) -> bool:
     return unannotated if annotation in (NO_DEFAULT, Any) else kind_of(annotation) in _CHUNK_TYPES
 
 
-async def _in_thread(call: PipelineCall, function: Callable[[Any], Any], argument: Any) -> Any:
+async def _in_thread(call: Call[Any], function: Callable[[Any], Any], argument: Any) -> Any:
     """As for a tool, a thread that has started gets `Limits.grace` once the step is cancelled."""
-    scope, over, name = trio.CancelScope(), trio.Event(), name_of(function)
-    results: list[Any] = []
-    errors: list[Exception] = []
+    frame, name = Frame(call, call.own_frame.key), name_of(function)
+    frame.scope = scope = trio.CancelScope()
     limiter = limiter_for(call.thread_limiter, call.depth, undoing=False)
     thread = Thread(limiter, partial(setattr, scope, "shield", True))
+    results: list[Any] = []
+    errors: list[BaseException] = []
+    over = trio.Event()
 
     async def run() -> None:
+        frame.enter()
         try:
             with scope:
                 await thread.run(lambda: results.append(function(argument)), name)
-        except Exception as error:
+        except BaseException as error:
             errors.append(error)
-        finally:
-            over.set()
+        await frame.close(abandoned=thread.running)
+        over.set()
 
+    # In a task of its own, so that this one hears a cancellation through the thread's shield.
     call.spawn(run, name)
     try:
         await over.wait()
         await trio.lowlevel.checkpoint_if_cancelled()
     except BaseException:
-        scope.deadline = trio.current_time() + (call.limits.grace if scope.shield else 0)
+        frame.stop()
+        if not scope.shield:
+            scope.cancel()
         with trio.CancelScope(shield=True):
             await over.wait()
         if results and inspect.iscoroutine(results[0]):
             results[0].close()
-        if not errors:
+        if not errors or isinstance(errors[0], trio.Cancelled | CallStoppedError):
             raise
     if errors:
         raise errors[0]
     return results[0]
 
 
-async def pour(chunks: AsyncIterable[Any] | Iterable[Any], out: Sink) -> None:
-    """Put every chunk in the sink. A generator is finished, in this task, before this returns."""
+async def pour(chunks: AsyncIterable[Any] | Iterable[Any], task: StepTask) -> None:
+    """Send every chunk. A generator is finished, in this task, before this returns."""
     if not isinstance(chunks, AsyncIterable):
         for chunk in chunks:
-            if out.put(chunk):
-                await out.room()
+            await task.send(chunk)
     elif isinstance(iterator := aiter(chunks), AsyncGenerator):
-        await _drive(iterator, out)
+        await _drive(iterator, task)
     else:
         async for chunk in iterator:
-            if out.put(chunk):
-                await out.room()
+            await task.send(chunk)
 
 
-async def _drive(generator: AsyncGenerator[Any, None], out: Sink) -> None:
+async def _drive(generator: AsyncGenerator[Any, None], task: StepTask) -> None:
     """A wait for room lies inside the generator's own cancel scopes, so it is told how one ends.
 
-    That makes it safe to yield from inside a nursery, a timeout or an agent's stream.
+    That makes it safe to yield from inside a nursery, a timeout or an agent's stream. If the
+    generator goes on after that, the chunk that had to wait is sent before its next.
     """
-    advance, put = generator.__anext__, out.put
+    unsent: deque[Any] = deque()
     try:
-        chunk = await advance()
+        unsent.append(await anext(generator))
         while True:
             try:
-                if put(chunk):
-                    await out.room()
+                while unsent:
+                    await task.send(unsent[0])
+                    unsent.popleft()
             except BaseException as error:
-                chunk = await generator.athrow(error)
+                unsent.append(await generator.athrow(error))
             else:
-                chunk = await advance()
+                unsent.append(await anext(generator))
     except StopAsyncIteration:
         pass
     finally:
         await generator.aclose()
+    await pour(unsent, task)

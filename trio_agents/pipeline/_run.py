@@ -1,219 +1,245 @@
-"""One run of a pipeline. It is a `Call`, which commits or undoes all that its steps do."""
+"""One run of a pipeline: a task for each step, in a call that commits or undoes all they do.
 
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
-from typing import Any, Generic, TypeAlias, TypedDict, TypeVar
+Chunks go forwards on channels. Two kinds of news follow the same channels. A step that ends
+abandons its input, which cancels the step before it. A step that is stopped closes its output as
+not whole, which cancels the step after it once that has read what came before.
+"""
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, Self, TypeAlias
 
 import trio
-from attrs import frozen
-from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection, enable_ki_protection
+from attrs import Factory, frozen
+from trio.lowlevel import (
+    checkpoint,
+    checkpoint_if_cancelled,
+    disable_ki_protection,
+    enable_ki_protection,
+)
 
 from .._runtime.call import Call
-from .._runtime.channel import EventChannel
-from .._runtime.limits import DEFAULT_LIMITS, Limits
-from .._runtime.reader import Reader
-from .._vocabulary.errors import SlowConsumerError
-from .._vocabulary.listening import Listener, hooks_of
+from .._vocabulary.requests import FinishReason
 from .._vocabulary.results import Result
-from ._chunks import gather
-from ._pipe import TURN, Pipe, Sink, Waiters
+from ..stores._protocol import Store
+from ._channel import BURST, ChunkChannel, Outlet
+from ._chunks import Sum
+from ._events import Path, Status, StepChunk, StepEnded, StepStarted
 
-T_co = TypeVar("T_co", covariant=True)
-
-# A flow is a step's task: it reads the pipe and writes to the sink.
-Flow: TypeAlias = Callable[["PipelineCall", Pipe, Sink], Awaitable[None]]
+# A step's work. It is given its input, and yields chunks with `StepTask.send`.
+Flow: TypeAlias = Callable[["StepTask", Any], Awaitable[None]]
 
 
 @frozen
-class TakingWhole:
-    """A flow whose `work` is given the sum of its input."""
-
-    work: Callable[["PipelineCall", Any, Sink], Awaitable[None]]
-
-    async def __call__(self, call: "PipelineCall", source: Pipe, out: Sink) -> None:
-        await self.work(call, await gather(source), out)
-
-
-class PipelineOptions(TypedDict, total=False):
-    """The options of one run.
+class Stage:
+    """One step of a pipeline.
 
     Attributes:
-        conversation: Given to each agent step that names none of its own.
-        dependencies: Given to each agent and tool step that names none of its own.
-        listeners: They see each step's chunks, and all that happens in the steps.
+        takes_whole: Whether `flow` is given the sum of its input, and not the chunks.
+        waits_for_all: Whether it does nothing until its whole input has come.
+        store: That of its agent, if that outlasts a crash.
+        inner: The steps inside it.
     """
 
-    conversation: str | None
-    dependencies: Any
-    listeners: Iterable[Listener]
-    limits: Limits | None
+    name: str
+    flow: Flow
+    takes_whole: bool = False
+    waits_for_all: bool = Factory(lambda self: self.takes_whole, takes_self=True)
+    store: Store | None = None
+    inner: Sequence["Stage"] = ()
 
 
-class _Outlet(Pipe):
-    """The pipe to a stream's reader, who may leave it full only for so long."""
+def all_stages(stages: Sequence[Stage]) -> list[Stage]:
+    return [it for stage in stages for it in (stage, *all_stages(stage.inner))]
 
-    def __init__(self, call: Call[Any]) -> None:
-        super().__init__(call)
-        self._capacity = call.limits.buffer
-        self._patience = call.limits.slow_consumer_timeout
 
-    def _on_first_chunk(self) -> None:
-        assert self._call.channel is not None
-        self._call.channel.begin()
+class Run:
+    """The work of a pipeline's call. A stream's `outlet` gets its chunks, or else its `events`.
 
-    async def _wait_for_reader(self) -> None:
-        with trio.move_on_after(self._patience):
-            return await self._writers.wait()
-        if self._call.errors:
-            self._call.stop()
+    Attributes:
+        error: That of a step, while the chunks before it go on to the stream's reader.
+    """
+
+    error: Exception | None = None
+    _nursery: trio.Nursery
+
+    def __init__(self, call: Call[Any], outlet: Outlet | None) -> None:
+        self.call, self._outlet = call, outlet
+        self.events = outlet if call.wants_events else None
+        self.is_watched = call.wants_events or "on_step_chunk" in call.observer.hooks
+
+    async def work(self, stages: Sequence[Stage], feed: Flow) -> Result[Any]:
+        outlet, output = self._outlet, Sum()
+        last = self.channel() if outlet is None or self.events else outlet
+        if outlet is not None:
+            outlet.on_overflow = self._stop
+            outlet.when_abandoned(last.abandon)
+        try:
+            async with trio.open_nursery() as self._nursery:
+                first = self.start(stages, last, only_summed=outlet is None)
+                await StepTask(self, Stage("", feed), self.channel(), first, ()).live()
+                if last is not outlet:
+                    async for chunk in last:
+                        if outlet is None:
+                            output.add(chunk)
+        finally:
+            if self.error is not None:
+                self.call.fail(self.error)
+            if outlet is not None:
+                outlet.close(whole=True)
+                del outlet.on_overflow
+        observer = self.call.observer
+        reason: FinishReason = "interrupted" if outlet and outlet.abandoned else "stop"
+        return Result(output.value(), observer.usage, (), reason, call_id=observer.invocation.id)
+
+    def channel(self) -> ChunkChannel:
+        limits = self.call.limits
+        return ChunkChannel(min(BURST, limits.buffer), limits.buffer_bytes)
+
+    def start(
+        self,
+        stages: Sequence[Stage],
+        out: ChunkChannel,
+        outer: "StepTask | None" = None,
+        branch: Path = (),
+        *,
+        only_summed: bool = False,
+    ) -> ChunkChannel:
+        """Start a chain of steps that ends in `out`, and give the channel for its input."""
+        for position, stage in reversed([*enumerate(stages)]):
+            path = (*(outer.path if outer else ()), *branch, position)
+            task = StepTask(self, stage, self.channel(), out, path, outer)
+            task.is_last = outer is None and position == len(stages) - 1
+            task.only_summed = only_summed and not self.is_watched
+            self._nursery.start_soon(task.live, name=f"step {stage.name}")
+            out, only_summed = task.source, only_summed and stage.waits_for_all
+        return out
+
+    def fail(self, error: BaseException) -> None:
+        """In a stream, the chunks before the first error get `Limits.grace` to come through."""
+        call, outlet = self.call, self._outlet
+        if outlet and isinstance(error, Exception) and self.error is None and not call.stopped:
+            self.error = error
+            outlet.bypass()
+            call.scope.deadline = trio.current_time() + call.limits.grace
         else:
-            message = f"the reader left the stream's buffer full for {self._patience:g} s"
-            self._call.fail(SlowConsumerError(message))
-        await trio.lowlevel.checkpoint()
+            self._stop(error)
+            call.fail(error)
 
-    def stop_waiting(self) -> None:
-        """Make room for what is still in the other pipes, and never wait for the reader again."""
-        self._capacity += DEFAULT_LIMITS.buffer
-        self._max_weight += DEFAULT_LIMITS.buffer_bytes
-        self._patience = 0
-        self._writers.wake()
+    def _stop(self, error: BaseException) -> None:
+        self.call.fail(self.error or error)
 
 
-class _Ending(EventChannel):
-    """A stream's channel carries only the call's end. The chunks go by `outlet`, at less cost."""
+class StepTask:
+    """One step in one run. The step with no `path` feeds the first, and is not reported.
 
-    outlet: _Outlet
+    Attributes:
+        only_summed: Whether nobody looks at its chunks until all have come, or leaves before.
+    """
 
-    def dismiss_reader(self) -> None:
-        super().dismiss_reader()
-        self.outlet.abandon()
-
-
-class PipelineCall(Call[Any]):
-    """`connect` starts the steps that lead to a sink, and gives the one for `feed` to write to."""
+    is_last = only_summed = _has_started = False
+    _sent = 0
 
     def __init__(
         self,
-        connect: Callable[["PipelineCall", Sink], Sink],
-        feed: Callable[[Sink], Awaitable[None]],
-        options: PipelineOptions,
-        *,
-        streamed: bool,
+        run: Run,
+        stage: Stage,
+        source: ChunkChannel,
+        out: ChunkChannel,
+        path: Path,
+        outer: "StepTask | None" = None,
     ) -> None:
-        limits = options.get("limits") or DEFAULT_LIMITS
-        ending = _Ending(limits, text_only=True) if streamed else None
-        super().__init__(
-            partial(PipelineCall._run_steps, connect=connect, feed=feed),
-            limits,
-            hooks_of(options.get("listeners", ())),
-            channel=ending,
-            conversation=options.get("conversation"),
-            dependencies=options.get("dependencies"),
-        )
-        if ending is None:
-            self._output = Pipe(self)
-            self._output.only_summed = True
-        else:
-            self._output = ending.outlet = _Outlet(self)
-        self._tasks = 0
-        self._tasks_over = Waiters()
-
-    async def _run_steps(
-        self,
-        connect: Callable[["PipelineCall", Sink], Sink],
-        feed: Callable[[Sink], Awaitable[None]],
-    ) -> Result[Any]:
-        first = connect(self, self._output)
-        await self._write(partial(feed, first), first, trio.CancelScope())
-        whole = None if isinstance(self._output, _Outlet) else await gather(self._output)
-        if self._tasks:
-            await self._tasks_over.wait()
-        if self.errors:
-            raise self.errors[0]
-        self._output.let_go()
-        cut_short = self._output.abandoned
-        return Result(whole, self.observer.usage, (), "interrupted" if cut_short else "stop")
-
-    def start(self, flow: Flow, out: Sink, name: str) -> Pipe:
-        """Run a flow until it ends, its reader leaves, or its input ends in a failure."""
-        scope = trio.CancelScope()
-        source = Pipe(self, on_failure=scope.cancel)
-        source.only_summed = out.only_summed and isinstance(flow, TakingWhole)
-        work = partial(flow, self, source, out)
-        self.start_task(partial(self._write, work, out, scope, source), name)
-        return source
-
-    def start_task(self, task: Callable[[], Awaitable[None]], name: str) -> None:
-        """Spawn a task that must end before the run does."""
-
-        @enable_ki_protection
-        async def counted() -> None:
-            try:
-                await task()
-            finally:
-                self._tasks -= 1
-                if not self._tasks:
-                    self._tasks_over.wake()
-
-        self._tasks += 1
-        self.spawn(counted, name)
+        self.run, self.call, self.source, self.out, self.path = run, run.call, source, out, path
+        self._stage, self._outer = stage, outer
+        self._is_watched = run.is_watched and bool(path)
+        self._scope = trio.CancelScope()
 
     @enable_ki_protection
-    async def _write(
-        self,
-        work: Callable[[], Awaitable[None]],
-        out: Sink,
-        scope: trio.CancelScope,
-        source: Pipe | None = None,
-    ) -> None:
-        out.when_abandoned(scope.cancel)
+    async def live(self) -> None:
+        """Never raises."""
+        status: Status = "stopped"
+        self.out.when_abandoned(self.stop)
         try:
-            with scope:
-                if source is not None:  # A feed always starts, as it must close its generator.
-                    await checkpoint_if_cancelled()
-                await _interruptible(work)
+            with self._scope:
+                await self._work()
+                status = "stopped" if self._scope.cancel_called or self.out.abandoned else "done"
         except BaseException as error:
-            self.fail_in_order(error)
-        if source is not None:
-            source.abandon()
-        out.close()
+            self.run.fail(error)
+            status = "failed" if isinstance(error, Exception) else "stopped"
+        if self._has_started and self.run.events:
+            self.run.events.put(StepEnded(self._stage.name, self.path, status))
+        self.source.abandon()
+        self.out.close(whole=status == "done")
 
-    def fail_in_order(self, error: BaseException) -> None:
-        """Fail, but first give the chunks before the error `Limits.grace` to reach the stream."""
-        output, is_first = self._output, not (self.stopped or self.errors)
-        if not (is_first and isinstance(output, _Outlet) and isinstance(error, Exception)):
-            return self.fail(error)
-        self.errors.append(error)
-        output.stop_waiting()
-        self.stop_after(self.limits.grace)
+    @disable_ki_protection
+    async def _work(self) -> None:
+        """The user's code, which Ctrl-C must be able to break into."""
+        given: Any = _Input(self)
+        if self._stage.takes_whole:
+            whole = Sum()
+            async for chunk in self.source:
+                whole.add(chunk)
+            await self.end_input()
+            given = whole.value()
+        await self._stage.flow(self, given)
 
-    def stop_and_keep(self) -> None:
-        # Stopping would undo the agents that are still running. This has them finish instead.
-        self._output.abandon()
+    def stop(self) -> None:
+        self._scope.cancel()
+
+    def begin(self) -> None:
+        """It has had input, or has something to yield."""
+        if self._is_watched and not self._has_started:
+            self._has_started = True
+            if self._outer is not None:
+                self._outer.begin()
+            if self.run.events:
+                self.run.events.put(StepStarted(self._stage.name, self.path))
+
+    async def end_input(self) -> None:
+        """Raises `Cancelled` unless the input was whole, lest the step take half for all of it."""
+        if not self.source.is_whole or self.run.error is not None:
+            self.stop()
+        await checkpoint_if_cancelled()
+        self.begin()
+
+    async def send(self, chunk: Any) -> None:
+        """Waits for room. If it raises, the chunk was not sent."""
+        out = self.out
+        self._sent += 1
+        if not self._sent % BURST or out.abandoned:
+            await checkpoint()
+        if self._is_watched:
+            await self._report(chunk)
+        elif out.is_full:
+            await out.wait_for_room()
+        out.put(chunk)
+
+    async def _report(self, chunk: Any) -> None:
+        self.begin()
+        events = self.run.events
+        while full := next((it for it in (self.out, events) if it and it.is_full), None):
+            await full.wait_for_room()
+        self.call.observer.notify("on_step_chunk", self._stage.name, chunk)
+        if events is not None:
+            events.put(StepChunk(self._stage.name, self.path, chunk, self.is_last))
 
 
-@disable_ki_protection
-async def _interruptible(work: Callable[[], Awaitable[None]]) -> None:
-    """The user's code, which Ctrl-C must be able to break into."""
-    await work()
+class _Input:
+    """The chunks, for a step that takes them as they come."""
 
+    def __init__(self, task: StepTask) -> None:
+        self._task = task
 
-class ChunkStream(Reader[None], Generic[T_co]):
-    """A pipeline, read as its chunks. It commits in the read that ends the iteration.
+    def __aiter__(self) -> Self:
+        return self
 
-    Nothing happens before `async with`, and entry waits for the first chunk. Leaving the block
-    before the commit undoes every step. The stream keeps no chunk, so its `output` is `None`.
-    """
-
-    _channel: _Ending
-
-    @enable_ki_protection
-    async def __anext__(self) -> T_co:
-        outlet = self._channel.outlet
-        if outlet.left_in_batch % TURN:
-            await checkpoint_if_cancelled()
-        elif not await outlet.refill():
-            await self._refill()
-            raise StopAsyncIteration
-        chunk: T_co = outlet.take()
-        return chunk
+    async def __anext__(self) -> Any:
+        task = self._task
+        try:
+            chunk = await anext(task.source)
+        except StopAsyncIteration:
+            pass
+        else:
+            task.begin()
+            return chunk
+        await task.end_input()
+        raise StopAsyncIteration

@@ -13,10 +13,11 @@ from .._vocabulary.errors import DefinitionError, OutputError, UsageError
 from .._vocabulary.messages import Message, SystemMessage, UserMessage
 from .._vocabulary.templates import Template
 from ._agents import plain
-from ._chunks import ArraySoFar, Keyed, ObjectSoFar, gather
-from ._functions import Converting
+from ._chunks import ArraySoFar, Keyed, ObjectSoFar
+from ._functions import generator_stage
+from ._nesting import parallel_stage
+from ._run import Stage, StepTask
 from ._step import Step, step
-from ._wiring import Branching, Stage
 
 
 def template(user: str, *, system: str | None = None) -> Step[Any, list[Message]]:
@@ -24,17 +25,18 @@ def template(user: str, *, system: str | None = None) -> Step[Any, list[Message]
     asks, instructs = Template(user), Template(system or "")
     names = asks.names | instructs.names
 
-    async def fill(chunks: AsyncIterator[Any]) -> AsyncGenerator[list[Message], None]:
-        given = await gather(chunks)
+    async def fill(task: StepTask, given: Any) -> None:
         if not isinstance(given, Mapping):
             given = dict.fromkeys(names if len(names) == 1 else (), given)
         if missing := names - given.keys():
             raise UsageError(f"the template needs a dict with the keys {sorted(missing)}")
         values = {name: plain(given[name]) for name in names}
         question = UserMessage(asks.render(values))
-        yield [SystemMessage(instructs.render(values)), question] if system else [question]
+        await task.send(
+            [SystemMessage(instructs.render(values)), question] if system else [question]
+        )
 
-    return Step(Stage(Converting(fill), ("template",)))
+    return Step(Stage("template", fill, takes_whole=True))
 
 
 def _pieces(chunk: Any) -> Sequence[str]:
@@ -47,7 +49,7 @@ def _pieces(chunk: Any) -> Sequence[str]:
 
 def text() -> Step[str | ChatChunk, str]:
     """The pieces of a model's text, without its thinking or tool calls."""
-    return Step(Stage(Converting(_text), ("text",)))
+    return Step(generator_stage("text", _text))
 
 
 async def _text(chunks: AsyncIterator[Any]) -> AsyncGenerator[str, None]:
@@ -61,7 +63,7 @@ async def _text(chunks: AsyncIterator[Any]) -> AsyncGenerator[str, None]:
 
 def lines() -> Step[str | ChatChunk, list[str]]:
     """Each line as soon as it ends, without its line end. It is in a list, so that chunks add."""
-    return Step(Stage(Converting(_lines), ("lines",)))
+    return Step(generator_stage("lines", _lines))
 
 
 async def _lines(chunks: AsyncIterator[Any]) -> AsyncGenerator[list[str], None]:
@@ -82,7 +84,7 @@ def partial_json() -> Step[str | ChatChunk, Any]:
 
     Raises `OutputError` at the end if the text holds no whole JSON value.
     """
-    return Step(Stage(Converting(_partial_json), ("partial_json",)))
+    return Step(generator_stage("partial_json", _partial_json))
 
 
 async def _partial_json(chunks: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
@@ -109,7 +111,7 @@ def _so_far(value: Any) -> Any:
 
 
 def parallel(
-    **branches: Step[Any, Any] | Agent | Model | Callable[..., Any],
+    **branches: Step[Any, Any] | Agent[Any] | Model | Callable[..., Any],
 ) -> Step[Any, Keyed]:
     """Give the same input to each branch, and yield `{name: chunk}` as each chunk is ready.
 
@@ -119,4 +121,4 @@ def parallel(
         raise DefinitionError("parallel needs a branch: parallel(name=some_step)")
     parts: dict[str, Any] = branches
     stages = {key: step(part)._stages for key, part in parts.items()}
-    return Step(Stage(Branching(stages), ("parallel",)))
+    return Step(parallel_stage(stages))

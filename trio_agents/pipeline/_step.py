@@ -11,6 +11,7 @@ from collections.abc import (
 from functools import partial
 from typing import Any, Generic, Protocol, TypeAlias, TypeVar, Unpack, final, overload
 
+from attrs import evolve
 from trio.lowlevel import enable_ki_protection
 
 from .._calling.blocking import run_blocking
@@ -24,10 +25,11 @@ from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.messages import Message, Prompt
 from .._vocabulary.requests import ChatRequest, ModelSettings, ToolSpec
-from ._agents import agent_flow, model_flow, tool_flow
-from ._functions import function_flow, pour
-from ._run import ChunkStream, PipelineCall, PipelineOptions
-from ._wiring import Stage, connect
+from ._agents import agent_stage, model_stage, tool_stage
+from ._calls import ChunkStream, PipelineCall, PipelineEventStream, PipelineOptions, checked
+from ._functions import function_stage
+from ._nesting import named_stage
+from ._run import Stage
 
 In = TypeVar("In", contravariant=True)
 Out = TypeVar("Out", covariant=True)
@@ -58,12 +60,12 @@ class Step(Generic[In, Out]):
         self._stages = stages
 
     def __repr__(self) -> str:
-        return f"<Step {' | '.join(stage.names[0] for stage in self._stages)}>"
+        return f"<Step {' | '.join(stage.name for stage in self._stages)}>"
 
     @enable_ki_protection
     async def invoke(self, input: In, /, **options: Unpack[PipelineOptions]) -> Out:
         """Run to the end, and give the sum of the chunks that `stream` would."""
-        call = self._calls([input], options, streamed=False)()
+        call = PipelineCall(self._stages, [input], checked(options), None)
         output: Out = (await call.run()).output
         return output
 
@@ -82,18 +84,22 @@ class Step(Generic[In, Out]):
 
         If `chunks` is an async generator, it is closed by the end of the block.
         """
-        return ChunkStream(self._calls(chunks, options, streamed=True))
+        return ChunkStream(partial(PipelineCall, self._stages, chunks, checked(options), "text"))
 
-    def _calls(
-        self, chunks: AsyncIterable[In] | Iterable[In], options: PipelineOptions, *, streamed: bool
-    ) -> Callable[[], PipelineCall]:
-        steps, feed = partial(connect, self._stages), partial(pour, chunks)
-        return partial(PipelineCall, steps, feed, _checked(options), streamed=streamed)
+    def stream_events(
+        self, input: In, /, **options: Unpack[PipelineOptions]
+    ) -> PipelineEventStream:
+        """Each step's start, chunks and end, for `async with`.
+
+        Leaving before `FinalResponse` undoes the run.
+        """
+        make = partial(PipelineCall, self._stages, [input], checked(options), "events")
+        return PipelineEventStream(make)
 
     @overload
     def __or__(self, other: "Step[Out, B]", /) -> "Step[In, B]": ...
     @overload
-    def __or__(self, other: Agent, /) -> "Step[In, str]": ...
+    def __or__(self, other: Agent[B], /) -> "Step[In, B]": ...
     @overload
     def __or__(self, other: Model, /) -> "Step[In, ChatChunk]": ...
     @overload
@@ -114,7 +120,7 @@ class Step(Generic[In, Out]):
         return Step(*self._stages, *step(other)._stages)
 
     @overload
-    def __ror__(self, other: Agent, /) -> "Step[AgentInput, Out]": ...
+    def __ror__(self, other: Agent[Any], /) -> "Step[AgentInput, Out]": ...
     @overload
     def __ror__(self, other: Model, /) -> "Step[ModelInput, Out]": ...
     @overload
@@ -131,26 +137,19 @@ class Step(Generic[In, Out]):
         return Step(*step(other)._stages, *self._stages)
 
 
-def _checked(options: PipelineOptions) -> PipelineOptions:
-    known = PipelineOptions.__optional_keys__
-    if unknown := options.keys() - known:
-        raise TypeError(f"unknown option {min(unknown)!r}; there are {sorted(known)}")
-    return {**options, "listeners": tuple(options.get("listeners", ()))}
-
-
 @overload
 def step(part: Step[A, B], /, *, name: str | None = None) -> Step[A, B]: ...
 @overload
 def step(
-    part: Agent, /, *, name: str | None = None, **options: Unpack[CallOptions]
-) -> Step[AgentInput, str]: ...
-@overload
-def step(
-    part: Agent, /, *, output: type[B], name: str | None = None, **options: Unpack[CallOptions]
+    part: Agent[B], /, *, name: str | None = None, **options: Unpack[CallOptions]
 ) -> Step[AgentInput, B]: ...
 @overload
 def step(
-    part: Agent, /, *, output: object, name: str | None = None, **options: Unpack[CallOptions]
+    part: Agent[Any], /, *, output: type[B], name: str | None = None, **options: Unpack[CallOptions]
+) -> Step[AgentInput, B]: ...
+@overload
+def step(
+    part: Agent[Any], /, *, output: object, name: str | None = None, **options: Unpack[CallOptions]
 ) -> Step[AgentInput, Any]: ...
 @overload
 def step(
@@ -187,26 +186,25 @@ def step(part: Any, /, *, name: str | None = None, **options: Any) -> Step[Any, 
 
     An async generator is given the chunks, as an async iterator, unless its parameter is
     annotated as something else. The others are given their sum. A plain `def` runs in a thread.
-    `name` is what listeners are told.
+    `name` is what listeners and events call it.
     """
     if isinstance(part, Agent):
-        flow, own_name = agent_flow(part, **options), part.name or "agent"
+        stage = agent_stage(part, **options)
     elif isinstance(part, Tool):
-        flow, own_name = tool_flow(part, **options), part.name
-    elif hasattr(part, "chat"):
-        flow, own_name = model_flow(part, **options), str(getattr(part, "name", "model"))
+        stage = tool_stage(part, **options)
+    elif not isinstance(part, Step) and (hasattr(part, "chat") or hasattr(part, "stream")):
+        stage = model_stage(part, **options)
     elif options:
         raise DefinitionError(f"{min(options)} is no option for the step {name_of(part)}")
     elif isinstance(part, Step):
-        *earlier, (work, names) = part._stages
-        if name is not None:
-            names = (*names, name) if earlier else (name,)
-        return Step(*earlier, Stage(work, names))
+        if name is None:
+            return part
+        stage = named_stage(name, part._stages) if part._stages[1:] else part._stages[0]
     elif callable(part):
-        flow, own_name = function_flow(part), getattr(part, "__name__", name_of(part))
+        stage = function_stage(part)
     else:
         raise DefinitionError(
             f"{type(part).__name__} cannot be a step; "
             "give an agent, a model, a tool, a function or an async generator"
         )
-    return Step(Stage(flow, (name or own_name,)))
+    return Step(evolve(stage, name=name or stage.name))
