@@ -30,7 +30,7 @@ async def book(item: str) -> bool:
     return True
 
 
-async def main(model: OpenAIChat, agent: Agent) -> None:
+async def main(model: OpenAIChat, agent: Agent[str], judge: Agent[bool]) -> None:
     assert_type(step(sizes), Step[str, int])
     assert_type(step(digits), Step[int, str])
     assert_type(step(half), Step[int, float])
@@ -43,6 +43,9 @@ async def main(model: OpenAIChat, agent: Agent) -> None:
     assert_type(await (template("{a}") | model).invoke("a"), ChatChunk)
     assert_type(await (model | lines()).invoke("a"), list[str])
     assert_type(await (text() | agent).invoke("a"), str)
+    assert_type(await (text() | judge).invoke("a"), bool)
+    assert_type(await step(judge).invoke("a"), bool)
+    assert_type(await step(judge, output=str).invoke("a"), str)
     assert_type(await (text() | book).invoke("a"), bool)
     assert_type(await step(agent, output=float).invoke("a"), float)
     assert_type(await (agent | parallel(a=sizes, b=agent, c=book)).invoke("a"), Keyed)

@@ -5,13 +5,23 @@ import itertools
 import threading
 import weakref
 from contextlib import suppress
+from dataclasses import dataclass
 
 import pytest
 import trio
 from trio.testing import wait_all_tasks_blocked
 
 from tests.support.trips import Ledger, statuses
-from trio_agents import Agent, AuthenticationError, Limits, SlowConsumerError
+from trio_agents import (
+    Agent,
+    AuthenticationError,
+    CallStoppedError,
+    ChatChunk,
+    Limits,
+    SlowConsumerError,
+    UserMessage,
+)
+from trio_agents.events import PartialThinking
 from trio_agents.pipeline import parallel, step, text
 from trio_agents.stores import SQLiteStore
 from trio_agents.testing import Pause, ScriptedModel, tool_call
@@ -82,8 +92,21 @@ async def test_an_error_before_the_first_chunk_is_raised_on_entry():
             pytest.fail("it was entered")
 
 
+@dataclass
+class Page:
+    lines: list[str]
+
+
+LARGE = [
+    "x" * 100,
+    ChatChunk(["x" * 50, PartialThinking("x" * 50)]),
+    [UserMessage("x" * 100)],
+    {"page": Page(["x"] * 100)},
+]
+
+
 @pytest.mark.parametrize(
-    ("limits", "chunk"), [(Limits(buffer=4), 1), (Limits(buffer_bytes=400), "x" * 100)]
+    ("limits", "chunk"), [(Limits(buffer=4), 1), *[(Limits(buffer_bytes=400), it) for it in LARGE]]
 )
 @pytest.mark.parametrize("middle", [step(same), parallel(x=same, y=first)])
 async def test_a_reader_who_waits_holds_the_source_back(middle, limits, chunk):
@@ -272,11 +295,13 @@ async def test_ctrl_c_in_a_step_undoes():
 
 async def test_a_thread_gets_its_grace_and_is_then_abandoned(autojump_clock, caplog):
     autojump_clock.autojump_threshold = float("inf")
-    release, ended = threading.Event(), threading.Event()
+    release, ended, ledger = threading.Event(), threading.Event(), Ledger()
 
     def stall(_):
         trio.from_thread.run_sync(scope.cancel, trio_token=token)
         release.wait(10)
+        with pytest.raises(CallStoppedError):
+            booking(ledger, "ok").run_sync("go")
         ended.set()
 
     async def pass_time():
@@ -292,7 +317,9 @@ async def test_a_thread_gets_its_grace_and_is_then_abandoned(autojump_clock, cap
             await step(stall).invoke(None)
         assert (trio.current_time(), ended.is_set()) == (5, False)
     release.set()
+    assert await trio.to_thread.run_sync(ended.wait, 10)
     assert "abandoned" in caplog.text
+    assert not ledger.booked
 
 
 @pytest.mark.parametrize(("answer", "status"), [("7", "ok"), ("seven", "undone")])

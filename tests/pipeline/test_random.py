@@ -1,4 +1,4 @@
-"""Random pipelines give the same chunks, errors and effects with and without the relay."""
+"""Random pipelines give the same chunks, errors and effects however they are run."""
 
 import operator
 from collections import defaultdict
@@ -10,10 +10,10 @@ import trio
 from trio.lowlevel import checkpoint
 from trio.testing import MockClock
 
-from tests.pipeline.test_relay import nothing, same, three
+from tests.pipeline.test_tasks import nothing, same, three
 from tests.support.trips import Ledger
 from trio_agents import Agent, Limits
-from trio_agents.pipeline import parallel, step, text, total
+from trio_agents.pipeline import StepChunk, parallel, step, text, total
 from trio_agents.testing import ScriptedModel, tool_call
 
 
@@ -88,12 +88,12 @@ def by_branch(chunks):
     return branches
 
 
-async def outcome(seed, *, streamed):
+async def outcome(seed, mode):
     random, ledger = Random(seed), Ledger()
     # Whether a step fails before another has stopped reading it is a race, so they are kept apart.
     odd = random.choice([[], [three], [breaks_midway], [breaks_last]])
     pieces = [str(number) for number in range(random.choice([0, 1, 5, 5, 300]))]
-    agent = Agent(ScriptedModel(tool_call("book", item="a"), pieces), tools=[ledger.book])
+    agent = Agent(ScriptedModel(tool_call("book", item="a"), *[pieces] * 3), tools=[ledger.book])
 
     async def burst(_: str):
         for piece in pieces:
@@ -106,7 +106,14 @@ async def outcome(seed, *, streamed):
     }
     chunks, tasks = [], trio.lowlevel.current_statistics().tasks_living
     try:
-        if streamed:
+        if mode == "events":
+            async with pipeline.stream_events("go", **options) as events:
+                await trio.sleep(random.choice([0, 1]))
+                async for event in events:
+                    if isinstance(event, StepChunk) and event.is_output:
+                        chunks.append(event.chunk)
+            output = total(chunks)
+        elif mode == "stream":
             async with pipeline.stream("go", **options) as stream:
                 await trio.sleep(random.choice([0, 1]))
                 async for chunk in stream:
@@ -125,15 +132,11 @@ async def outcome(seed, *, streamed):
 
 
 @pytest.mark.parametrize("first_seed", range(0, 80, 20))
-def test_the_relay_changes_nothing(first_seed, monkeypatch):
-    def run(seed, streamed):
-        return trio.run(
-            lambda: outcome(seed, streamed=streamed), clock=MockClock(autojump_threshold=0)
-        )
+def test_every_way_to_run_gives_the_same(first_seed):
+    def run(seed, mode):
+        return trio.run(outcome, seed, mode, clock=MockClock(autojump_threshold=0))
 
     for seed in range(first_seed, first_seed + 20):
-        relayed = run(seed, True)
-        assert run(seed, False)[:2] == relayed[:2], seed
-        with monkeypatch.context() as patch:
-            patch.setattr("trio_agents.pipeline._wiring._MOST_WITHOUT_TASK", 0)
-            assert run(seed, True) == relayed, seed
+        streamed = run(seed, "stream")
+        assert run(seed, "invoke")[:2] == streamed[:2], seed
+        assert run(seed, "events") == streamed, seed

@@ -73,6 +73,12 @@ async def add(a: int, b: int = 1) -> int:
     return a + b
 
 
+@tool(ends_call=True)
+async def sign_off() -> str:
+    """End."""
+    return "bye"
+
+
 CASES = {
     "generators": (step(words) | shout, "a b", ["A", "B"]),
     "a function gathers": (step(words) | len, "ab c", [3]),
@@ -102,7 +108,22 @@ CASES = {
         "go",
         ["One. ", "Two", "."],
     ),
-    "a silent agent": (step(Agent(says([]))), "go", [""]),
+    "an agent that is silent after its tool": (
+        step(Agent(says(tool_call("add", a=1), [], [], []), tools=[add])),
+        "go",
+        [""],
+    ),
+    "an agent whose tool ends the call": (
+        step(Agent(says(["Here: ", tool_call("sign_off")]), tools=[sign_off])),
+        "go",
+        ["Here: ", "bye"],
+    ),
+    "an agent's default output": (
+        step(Agent(says('{"city": "Rome"}'), output=Trip)),
+        "go",
+        [Trip("Rome")],
+    ),
+    "a named chain": (step(step(words) | shout, name="both") | len, "ab c", [3]),
     "a typed agent": (step(Agent(says('{"city": "Rome"}')), output=Trip), "go", [Trip("Rome")]),
     "parallel": (parallel(x=parallel(y=words)), "a b", [{"x": {"y": "a"}}, {"x": {"y": "b"}}]),
     "a silent branch": (parallel(x=words), "", [{"x": None}]),
@@ -207,7 +228,7 @@ async def test_an_agent_streams_only_if_its_pieces_are_looked_at():
     ):
         agent = step(Agent(model))
         assert await agent.invoke("go") == "ab"
-        assert await (agent | len).invoke("go") == 2
+        assert await (step(agent | len, name="size") | str).invoke("go") == "2"
         assert await (agent | count).invoke("go") == 2
         assert await read((agent | len).stream("go")) == [2]
     assert [bool(it.json.get("stream")) for it in server.requests] == [False, False, True, True]

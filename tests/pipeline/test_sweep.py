@@ -5,7 +5,7 @@ import trio
 
 from tests.support.trips import Ledger, assert_valid, statuses
 from trio_agents import Agent, CompensationError, Limits
-from trio_agents.pipeline import parallel, step, template, text, total
+from trio_agents.pipeline import StepChunk, parallel, step, template, text, total
 from trio_agents.testing import ScriptedModel, cancellation_sweep, tool_call
 
 
@@ -28,7 +28,12 @@ async def by_transform(pipeline, **options):
         return total([chunk async for chunk in chunks])
 
 
-MODES = [by_invoke, by_stream, by_transform]
+async def by_events(pipeline, **options):
+    async with pipeline.stream_events("go", **options) as events:
+        return total([it.chunk async for it in events if type(it) is StepChunk and it.is_output])
+
+
+MODES = [by_invoke, by_stream, by_transform, by_events]
 
 
 class World:

@@ -9,6 +9,7 @@ from trio.lowlevel import checkpoint, checkpoint_if_cancelled, enable_ki_protect
 from .._calling.caller import Reads
 from .._calling.options import checked_metadata
 from .._front.transaction import begin_transaction
+from .._ledger.facts import Answered
 from .._runtime.call import Call
 from .._runtime.channel import EventChannel
 from .._runtime.limits import DEFAULT_LIMITS, Limits
@@ -102,7 +103,10 @@ async def _work(
 ) -> Result[Any]:
     begin_transaction(call, store)
     outlet = call.channel.outlet if isinstance(call.channel, _Ending) else None
-    return await Run(call, outlet).work(stages, lambda task, _: pour(chunks, task))
+    result = await Run(call, outlet).work(stages, lambda task, _: pour(chunks, task))
+    assert call.entry is not None
+    call.log.add(Answered(call.entry.key, result.finish_reason))
+    return result
 
 
 class _Stream(Reader[None]):

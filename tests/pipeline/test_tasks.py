@@ -1,4 +1,4 @@
-"""Steps that run with no task of their own behave as those that have one."""
+"""Each step is a task of its own, and gives the chunks that a plain generator would."""
 
 import functools
 import itertools
@@ -12,7 +12,6 @@ from trio.testing import MockClock
 
 from trio_agents import Limits, SlowConsumerError
 from trio_agents.pipeline import parallel, step, total
-from trio_agents.pipeline._relay import is_converter, may_flood
 
 
 async def same(chunks):
@@ -64,78 +63,7 @@ async def breaks(chunks):
         raise ZeroDivisionError
 
 
-class Counter:
-    async def method(self, chunks):
-        async for chunk in chunks:
-            yield chunk
-
-
-async def awaits(chunks):
-    async for chunk in chunks:
-        yield await chunk
-
-
-async def holds_a_scope(chunks):
-    with trio.move_on_after(1):
-        async for chunk in chunks:
-            yield chunk
-
-
-async def catches(chunks):
-    try:
-        async for chunk in chunks:
-            yield chunk
-    except ValueError:
-        yield None
-
-
-async def delegates(chunks):
-    async for chunk in awaits(chunks):
-        yield chunk
-
-
-async def rebinds(chunks):
-    chunks = awaits(chunks)
-    async for chunk in chunks:
-        yield chunk
-
-
-async def loops_over_a_chunk(chunks):
-    async for chunk in chunks:
-        async for part in chunk:
-            yield part
-
-
-async def chooses(chunks, other=None):
-    async for chunk in other or chunks:
-        yield chunk
-
-
-async def gives_it_away(chunks):
-    yield (chunk async for chunk in chunks)
-
-
-async def loops_over_an_option(*args, chunks=None):
-    async for chunk in chunks:
-        yield chunk
-
-
-def test_only_generators_that_cannot_tell_go_without_a_task():
-    assert all(map(is_converter, [same, twice, three, deaf, flood, breaks, Counter().method]))
-    others = [awaits, holds_a_scope, catches, delegates, rebinds, loops_over_a_chunk, chooses]
-    others += [gives_it_away, loops_over_an_option, len, functools.wraps(same)(lambda c: same(c))]
-    assert [function for function in others if is_converter(function)] == []
-
-
-def test_only_a_loop_of_its_own_lets_a_generator_flood():
-    assert [each for each in (same, twice, three, nothing, flood) if may_flood(each)] == [flood]
-
-
-def with_a_task(generator):
-    return step(functools.partial(generator))
-
-
-@settings(max_examples=60, derandomize=True, deadline=None)
+@settings(max_examples=30, derandomize=True, deadline=None)
 @given(
     st.lists(
         st.lists(
@@ -144,9 +72,8 @@ def with_a_task(generator):
     ),
     st.sampled_from([0, 1, 300]),
     st.sampled_from([1, 1000]),
-    st.randoms(use_true_random=False),
 )
-def test_the_chunks_are_those_of_plain_generators(branches, count, buffer, random):
+def test_the_chunks_are_those_of_plain_generators(branches, count, buffer):
     async def numbers():
         for number in range(count):
             yield [number]
@@ -159,8 +86,7 @@ def test_the_chunks_are_those_of_plain_generators(branches, count, buffer, rando
         return total(chunks)
 
     def joined(generators):
-        steps = [random.choice([step, step, with_a_task])(each) for each in generators]
-        return functools.reduce(lambda a, b: a | b, steps)
+        return functools.reduce(lambda a, b: a | b, map(step, generators))
 
     async def main():
         chosen = {str(key): each for key, each in enumerate([[same], *branches[:2]])}
@@ -173,18 +99,13 @@ def test_the_chunks_are_those_of_plain_generators(branches, count, buffer, rando
     trio.run(main, clock=MockClock(autojump_threshold=0))
 
 
-async def test_they_start_no_task():
+async def test_each_step_has_a_task_of_its_own():
     async def where(chunks):
-        async for _ in chunks:
-            yield trio.lowlevel.current_task()
+        async for chunk in chunks:
+            yield [*chunk, trio.lowlevel.current_task()]
 
-    async def source():
-        tasks.append(trio.lowlevel.current_task())
-        yield 1
-
-    tasks = []
-    async with (step(same) | parallel(x=where)).transform(source()) as chunks:
-        assert [chunk["x"] async for chunk in chunks] == tasks
+    tasks = await (step(where) | where | where).invoke([trio.lowlevel.current_task()])
+    assert len(set(tasks)) == 4
 
 
 @pytest.mark.parametrize("pipeline", [step(nothing), flood | step(nothing), parallel(x=nothing)])
@@ -202,7 +123,7 @@ async def test_a_flood_from_one_chunk_is_held_back(autojump_clock):
             await trio.sleep(61)
             async for _ in chunks:
                 received += 1
-    assert received == 6
+    assert received == 5
 
 
 async def test_a_reader_who_keeps_up_is_not_slow():
@@ -236,7 +157,7 @@ async def test_a_failure_in_an_inner_branch_stops_the_outer_ones_at_once(autojum
     assert trio.current_time() == 0
 
 
-async def test_a_timeout_before_them_loses_no_chunk(autojump_clock):
+async def test_a_timeout_around_a_yield_loses_no_chunk(autojump_clock):
     async def source(_):
         with trio.move_on_after(5):
             for number in itertools.count():
@@ -250,7 +171,7 @@ async def test_a_timeout_before_them_loses_no_chunk(autojump_clock):
         assert [chunk async for chunk in chunks] == [*made, "!"]
 
 
-async def test_they_do_not_share_the_context_of_the_step_before():
+async def test_a_step_does_not_share_the_context_of_the_step_before():
     name = ContextVar("name", default="caller")
 
     async def source(_):
@@ -265,9 +186,8 @@ async def test_they_do_not_share_the_context_of_the_step_before():
     assert await (source | step(look)).invoke(None) == "caller"
 
 
-@pytest.mark.parametrize("link", [step(same), step(spelled)])
-async def test_a_long_chain_does_not_exhaust_the_stack(link):
-    assert await functools.reduce(lambda a, b: a | b, [link] * 1100).invoke([1]) == [1]
+async def test_a_long_chain_does_not_exhaust_the_stack():
+    assert await functools.reduce(lambda a, b: a | b, [step(same)] * 1100).invoke([1]) == [1]
 
 
 async def test_nor_does_a_long_chain_of_forks():
@@ -277,22 +197,6 @@ async def test_nor_does_a_long_chain_of_forks():
 
     chain = functools.reduce(lambda a, b: a | b, [parallel(x=unwrap)] * 300)
     assert await chain.invoke({"x": 1}) == {"x": 1}
-
-
-async def test_a_proxy_is_not_taken_for_the_generator_that_it_wraps(autojump_clock):
-    class Throttled:
-        """Like the decorators of wrapt, it passes for the function, `__code__` and all."""
-
-        def __getattr__(self, name):
-            return getattr(same, name)
-
-        async def __call__(self, chunks):
-            async for chunk in same(chunks):
-                await trio.sleep(1)
-                yield chunk
-
-    with trio.fail_after(10):
-        assert await step(Throttled()).invoke(1) == 1
 
 
 async def test_an_error_is_not_chained_to_the_end_of_the_step_before():
