@@ -169,7 +169,7 @@ async def test_results_with_files_and_results_that_cannot_be_written():
         return circle
 
     agent = Agent(ScriptedModel(tool_call("look"), tool_call("loop")), tools=[look, loop])
-    with pytest.raises(RecursionError):
+    with pytest.raises(ValueError, match="holds itself"):
         await agent.run("go", conversation="c")
     history = await agent.store.read("c")
     assert history[2].parts == ("see", picture, '{"n":1}')

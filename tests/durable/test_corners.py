@@ -203,6 +203,6 @@ async def test_a_result_that_json_cannot_hold_fails_the_call_and_is_undone(file)
     odd = tool(lambda: value, name="odd")
     odd.compensate(lambda result: undone.append(result))
     async with file.store() as store:
-        with pytest.raises(TypeError):
+        with pytest.raises(ValueError, match="cannot encode"):
             await Agent(ScriptedModel(tool_call("odd")), tools=[odd], store=store).run("go")
     assert (undone, file.open_rows()) == ([value], 0)

@@ -117,7 +117,7 @@ async def test_a_result_that_json_cannot_hold_does_not_keep_a_call_from_being_un
     odd.compensate(lambda result: undone.append(result))
     async with file.store() as store:
         agent = Agent(ScriptedModel(tool_call("odd")), tools=[odd], store=store)
-        with pytest.raises(TypeError):
+        with pytest.raises(ValueError, match="cannot encode"):
             await agent.run("go", call_id="id")
         assert (len(undone), (await Calls(store).get("id")).state) == (1, "undone")
 

@@ -135,9 +135,10 @@ class Job:
         """An error that may pass parks the call, for longer each time, until it expires."""
         handler, call = self._question.plan.on_failure, self.call
         chosen = await maybe_await(handler(error)) if handler else None
-        if chosen is not None or not (isinstance(error, errors.ModelError) and error.retryable):
+        may_pass = isinstance(error, errors.ModelError) and error.retryable
+        if chosen is not None or not may_pass or self._is_attached:
             return chosen
-        assert call is not None
+        assert call is not None and isinstance(error, errors.ModelError)
         parked: list[facts.Parked] = []
         for fact in reversed(call.log.ledger.facts):
             if type(fact) is facts.Responded and len(fact.key) == 1:
@@ -153,6 +154,10 @@ class Job:
         logger.warning("background call %r goes on in %g s, after: %s", self.id, delay, error)
         self.retry_in, call.retry_at = delay, now + delay
         return Park(expires_in=left)
+
+    @property
+    def _is_attached(self) -> bool:
+        return bool(self.call and self.call.entry and self.call.entry.began.attached)
 
     # What others ask of it.
 
@@ -172,7 +177,11 @@ class Job:
     def hand_over(self) -> None:
         """Park it for another worker. Where none could go on with it, undo it."""
         call = self.call
-        if call is None or not (self.has_begun and self._agent.store.persistent):
+        if (
+            call is None
+            or self._is_attached
+            or not (self.has_begun and self._agent.store.persistent)
+        ):
             return self.stop()
         if call.state is State.WORKING:
             call.retry_at = time.time()

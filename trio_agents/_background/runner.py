@@ -29,31 +29,50 @@ class Runner(Generic[T]):
     def __init__(self, worker: Worker) -> None:
         self._worker, self._agent = worker, worker.agent
 
+    @property
+    def running(self) -> int:
+        """How many calls this worker has now."""
+        return len(self._worker.jobs)
+
     async def start(
         self,
         prompt: Prompt | None = None,
         *,
         output: object = DEFAULT,
+        attached: bool = False,
         **options: Unpack[CallOptions],
     ) -> CallHandle[T]:
         """Start a call. It returns once the prompt has passed the checks on input and is stored.
 
         It refuses options and dependencies that another worker could not make again. With the
         `call_id` of a call that runs or has committed, it gives a handle on that call.
+
+        A call that is `attached` has a handle and can park for a decision, but is otherwise a plain
+        one: a model error fails it, and it is undone if its worker dies or leaves.
         """
         options["call_id"] = options.get("call_id") or os.urandom(16).hex()
-        return await self._start(question_for(self._agent, prompt, output, options), options)
+        question = question_for(self._agent, prompt, output, options)
+        return await self._start(question, options, attached)
 
     async def regenerate(
-        self, conversation: str, /, *, last: str | None = None, **options: Unpack[CallOptions]
+        self,
+        conversation: str,
+        /,
+        *,
+        last: str | None = None,
+        attached: bool = False,
+        **options: Unpack[CallOptions],
     ) -> CallHandle[T]:
         """Start a call that does what `Agent.regenerate` does."""
         options["call_id"] = options.get("call_id") or os.urandom(16).hex()
         return await self._start(
-            reopening(self._agent, conversation, last, DEFAULT, options), options
+            reopening(self._agent, conversation, last, DEFAULT, options), options, attached
         )
 
-    async def _start(self, question: Question, options: CallOptions) -> CallHandle[T]:
+    async def _start(
+        self, question: Question, options: CallOptions, attached: bool
+    ) -> CallHandle[T]:
+        question.attached = attached
         agent, id = self._agent, options["call_id"] or ""
         if question.lost:
             raise UsageError(
@@ -68,7 +87,7 @@ class Runner(Generic[T]):
             options["dependencies"] = await maybe_await(agent.dependencies_for(record))
         given = options.get("dependencies")
         if given is not None and given is not agent.dependencies:
-            if agent.dependencies_for is None:
+            if agent.dependencies_for is None and self._worker.lending.rebuild is None:
                 raise UsageError(
                     "a background call's dependencies must be the agent's own, or be made again by "
                     "its dependencies_for= from the call's metadata="

@@ -10,10 +10,11 @@ import trio
 from .._calling.caller import resuming
 from .._calling.options import DEFAULT, CallOptions
 from .._runtime import interventions
-from .._runtime.lookup import Lending
+from .._runtime.lookup import Lending, Lookup
 from .._runtime.plan import Plan, Question
 from .._runtime.recovery import Recovery
 from .._runtime.stored import Found
+from .._tools.context import LostDependencies
 from .._vocabulary import errors
 from .._vocabulary.listening import logger
 from ..stores._protocol import CallHeader, Post
@@ -113,7 +114,9 @@ class Worker:
                 raise errors.UsageError("it had options that are not stored; pass them to resume")
             options = CallOptions()
             if began.dependencies != "none" and self.agent.dependencies_for is None:
-                options["dependencies"] = self.lending.dependencies
+                lookup, root = Lookup(self.agent, found, self.lending), found.ledger.root
+                lent = await lookup.dependencies(root, began.agent, began.dependencies)
+                options["dependencies"] = None if type(lent) is LostDependencies else lent
             await self.start(*await resuming(self.agent, call_id, None, DEFAULT, options))
             self._refused.pop(call_id, None)
         except Exception as error:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias, TypedDict, TypeVar, Unpack, overload
 
 import trio
+from attrs import evolve
 
 from .._calling.caller import Caller, Output
 from .._calling.options import DEFAULT
@@ -235,15 +236,23 @@ class Agent(Caller[Output]):
             await trio.sleep_forever()
         raise AssertionError("the runner ended by itself")
 
-    def background(self) -> "AbstractAsyncContextManager[Runner[Output]]":
+    def background(
+        self, *, output: object = DEFAULT, dependencies_for: DependenciesFor | None = None
+    ) -> "AbstractAsyncContextManager[Runner[Output]]":
         """A nursery for calls that outlive their callers. It also does what `keep_recovering` does.
 
         On leaving it, running tools get their grace and the calls park, for any runner on the same
         store to go on with. On a store that is not persistent they are undone.
+
+        `output` takes the place of the agent's. `dependencies_for` is for calls with dependencies
+        of their own, where the agent has no such function.
         """
         from .._background.runner import open_runner
 
-        return open_runner(self._plan, self._lending(None), 5.0)
+        plan = self._plan
+        if output is not DEFAULT:
+            plan = evolve(plan, output=None if output is str else output_type(output))
+        return open_runner(plan, evolve(self._lending(None), rebuild=dependencies_for), 5.0)
 
     async def abandon(
         self, call_id: str, /, *, dependencies: Any = None, by: str | None = None

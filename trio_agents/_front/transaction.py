@@ -8,6 +8,7 @@ import trio
 from trio.lowlevel import enable_ki_protection
 
 from .._calling.options import checked_metadata
+from .._ledger import facts
 from .._runtime import results
 from .._runtime.call import Call, Frame, current_frame
 from .._runtime.direct import run_tool
@@ -100,6 +101,8 @@ class Transaction:
 
     async def _work(self, call: Call[Any]) -> Result[Any]:
         await self._left.wait()
+        assert call.entry is not None
+        call.log.add(facts.Answered(call.entry.key, "stop"))
         return results.nothing(call.observer)
 
     @enable_ki_protection

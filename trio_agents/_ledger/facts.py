@@ -42,7 +42,7 @@ class Began(Fact):
 
     `store` numbers the agent's store among those of this tree, and `lasting` tells whether what
     that store keeps outlasts the process. `options` are those that can be stored, and the call
-    can be resumed by any worker if they are `complete`.
+    can be resumed by any worker if they are `complete`. An `attached` call ends with its worker.
     """
 
     id: str
@@ -62,6 +62,7 @@ class Began(Fact):
     options: Data = field(factory=dict)
     complete: bool = False
     background: bool = False
+    attached: bool = False
 
 
 @frozen

@@ -5,9 +5,9 @@ from typing import Any, Literal, TypeAlias
 
 from attrs import field, frozen
 
-from .._vocabulary.messages import ToolCall
+from .._vocabulary.messages import ToolCall, ToolResultMessage, UserMessage
 from .._vocabulary.requests import NO_USAGE, Usage
-from . import facts
+from . import details, facts, history
 from .entries import RunEntry
 from .ledger import Ledger
 
@@ -41,6 +41,8 @@ class ToolRecord:
         approver: Who is to decide on it, as `Park` was told.
         decision: `"allow"`, `"edit"`, `"deny"` or `"answer"`, once someone has decided.
         inside: The id of the tool call that it ran in, if it is an inner call's.
+        message: What history says of it, or would say if the call ended now.
+        stands: Whether it may have changed something, and that has not been taken back.
     """
 
     call: ToolCall
@@ -54,6 +56,8 @@ class ToolRecord:
     decision: str | None = None
     decided_by: str | None = None
     inside: str | None = None
+    message: ToolResultMessage | None = field(default=None, eq=False, repr=False)
+    stands: bool = field(default=False, eq=False)
 
 
 @frozen
@@ -79,7 +83,10 @@ class CallRecord:
     - `committed`: it has happened. `unsettled` lists any commit action that has not.
     - `undone`: it is over.
 
-    `error` is the one that stopped or parked it, or why its record cannot be read.
+    `error` is the one that stopped or parked it, or why its record cannot be read, and
+    `error_kind` is the name of its class. `stopped` is why it was given up: `cancelled`, `failed`,
+    `crashed`, `expired` or `rewound`. From `due`, any worker may go on with it. `message` is the
+    whole prompt, and `queued` has the messages sent in that the model has not been given yet.
     """
 
     id: str
@@ -96,6 +103,11 @@ class CallRecord:
     error: str | None = None
     background: bool = False
     timeline: Sequence[TimelineEntry] = field(default=(), eq=False, repr=False)
+    error_kind: str | None = None
+    stopped: str | None = None
+    due: float | None = field(default=None, eq=False)
+    message: UserMessage | None = field(default=None, eq=False, repr=False)
+    queued: Sequence[UserMessage] = field(default=(), eq=False, repr=False)
 
     @property
     def unsettled(self) -> list[ToolRecord]:
@@ -149,6 +161,8 @@ def tool_records(ledger: Ledger, missing: Mapping[facts.Key, str]) -> Iterator[T
                 decided and decided.verdict,
                 decided and decided.by,
                 ledger.run(run.key[:-3]).request.id if is_inner else None,
+                history.true_result(run),
+                details.stands(run),
             )
 
 

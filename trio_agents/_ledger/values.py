@@ -76,10 +76,7 @@ class Value:
 
 @final
 class Returned(Value):
-    """A tool's result. It is stored in the form that the model got, so that one copy serves both.
-
-    Where the exact form differs, as it does for a secret, `shown` has the one for people to read.
-    """
+    """A tool's result. Where it can, it has the form that the model got, so one copy serves both."""
 
     __slots__ = ()
 
@@ -93,21 +90,18 @@ class Returned(Value):
         data = super()._dump()["data"]
         if data is live and type(live) is str:
             return {"data": data}
-        exact, shown = dumps(data).decode(), self._shown()
-        return {"json": exact} if exact == shown else {"json": exact, "shown": shown}
-
-    def _shown(self) -> str:
-        with suppress(Exception):
-            return dumps(self._live).decode()
-        return "null"
+        return {"json": dumps(data).decode()}
 
     def plain(self) -> Any:
         """It as JSON, for people to read."""
-        if self._live is not _STORED:
-            return self._live if type(self._live) is str else loads(self._shown())
+        from .._typing.stored_data import readable
+
         form = self.stored()
-        if text := form.get("shown") or form.get("json"):
-            return loads(text)
+        if "json" in form:
+            return readable(loads(form["json"]))
+        if "lost" in form and self._live is not _STORED:
+            with suppress(Exception):
+                return loads(dumps(self._live))
         return form.get("data", form.get("plain"))
 
     def load_or_plain(self, codec: Callable[[], Codec] | None) -> Any:

@@ -100,7 +100,8 @@ def _begin_afresh(
         dependencies=question.dependencies,
         options=question.options,
         complete=not question.lost,
-        background=question.on_accepted is not None,
+        background=question.on_accepted is not None and not question.attached,
+        attached=question.attached,
     )
     log.join(plan.store, plan.name)
     if claimed:

@@ -55,7 +55,7 @@ class Journal:
         now, expires, due = time.time(), 0.0, None
         if state == "parked":
             expires, due = _when_parked(ledger, now)
-        elif state == "running" and self.can_resume(ledger):
+        elif state == "running" and self.can_resume(ledger) and not ledger.root.began.attached:
             expires = now + self.store.resumable_for
             due = now if ledger.root.began.background or ledger.has_decisions else None
         elif state in ("committed", "undone"):

@@ -19,7 +19,7 @@ from .._vocabulary.listening import Observer, logger
 from .._vocabulary.results import Invocation
 from ..stores._protocol import DurableStore
 from .log import Binding
-from .plan import Plan, qualified_name
+from .plan import DependenciesFor, Plan, qualified_name
 from .stored import Found
 
 _SCRIPTS = ("__main__", "__mp_main__")
@@ -39,12 +39,14 @@ class Lending:
     """What a recovery brings. Dependencies are lent only if someone has `asked` for it.
 
     With `is_own`, they were given for this very call, and so come before `dependencies_for`.
+    `rebuild` stands in for that, for calls that had dependencies of their own.
     """
 
     asked: bool = False
     dependencies: Any = None
     tools: ToolSupply | None = None
     is_own: bool = False
+    rebuild: DependenciesFor | None = None
 
 
 async def reachable(plan: Plan, invocation: Invocation) -> list[Plan]:
@@ -113,6 +115,7 @@ class Lookup:
         its_own = next(iter(own.values())) if len(own) == 1 and lender == "agent" else None
         rebuilders = [it.dependencies_for for it in plans]
         rebuilders += [] if lender == "agent" and not is_first else [self._plan.dependencies_for]
+        rebuilders += [lending.rebuild] if lender == "call" and is_first else []
         if rebuild := next(filter(None, rebuilders), None):
             record = evolve(self._found.record(), metadata=call.began.metadata)
             try:

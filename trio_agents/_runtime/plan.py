@@ -186,6 +186,7 @@ class Question:
         reopens: Whether it answers the conversation's last turn again.
         last: The id that the conversation's last turn must have for that.
         on_accepted: For a background call: it is called once the prompt is stored.
+        attached: Whether it is undone, and not resumed, when its worker dies or leaves.
     """
 
     plan: Plan
@@ -203,3 +204,4 @@ class Question:
     reopens: bool = False
     last: str | None = None
     on_accepted: Callable[[], Awaitable[None]] | None = None
+    attached: bool = False

@@ -136,6 +136,11 @@ def record_of(
         error=cause and cause.error and cause.error.text,
         background=root.began.background,
         timeline=list(records.timeline(ledger)),
+        error_kind=cause and cause.error and cause.error.kind,
+        stopped=root.stopped and root.stopped.reason,
+        due=header.due,
+        message=root.prompt,
+        queued=root.queued,
     )
 
 

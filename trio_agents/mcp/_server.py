@@ -139,6 +139,8 @@ def _failure(name: str, error: Exception) -> types.CallToolResult:
         raise MCPError(types.INTERNAL_ERROR, f"The call failed, and this was not undone: {left}.")
     if isinstance(error, errors.CommitUnknownError):
         raise MCPError(types.INTERNAL_ERROR, "The call may or may not have committed.")
+    if isinstance(error, errors.OnCommitError):
+        raise MCPError(types.INTERNAL_ERROR, "The call committed, but is not complete.")
     if isinstance(error, errors.CallParkedError):
         raise MCPError(types.INTERNAL_ERROR, "The call awaits a decision. What it did stands.")
     return _result(f"The call failed ({type(error).__name__}).", is_error=True)

@@ -151,9 +151,9 @@ async def _():
 
 @row("A tool's name")
 async def _():
-    ta.tool(nothing, name="a" * 64)
+    ta.tool(nothing, name="a" * 128)
     with raises(ta.DefinitionError):
-        ta.tool(nothing, name="a" * 65)
+        ta.tool(nothing, name="a" * 129)
 
 
 @row("A tool's time")
