@@ -2,8 +2,11 @@
 
 import functools
 import inspect
-from collections.abc import Awaitable, Callable
-from typing import Any, ParamSpec, TypeVar, overload
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar, overload
+from weakref import WeakKeyDictionary
 
 import trio
 
@@ -14,6 +17,64 @@ T = TypeVar("T")
 
 # A blocking stream cannot be read from the loop.
 _NOT_OFFLOADED = ("stream",)
+
+DEFAULT_THREADS = 40
+
+_Limiters = dict[tuple[int, bool, int], trio.CapacityLimiter]
+_limiters = trio.lowlevel.RunVar[tuple[_Limiters, "WeakKeyDictionary[Any, _Limiters]"]](
+    "trio_agents.limiters"
+)
+
+
+class Lane(NamedTuple):
+    """Which limiter a call's threads wait for. No two that may wait for each other share one.
+
+    Attributes:
+        given: The call's `thread_limiter`. It serves the first lane, and sizes the others.
+        depth: How many calls lie around this one.
+        shielded: For undoing and store writes, which must not queue behind tools.
+        threads: How many of this call's threads wait for the code that runs here.
+    """
+
+    given: trio.CapacityLimiter | None
+    depth: int
+    shielded: bool = False
+    threads: int = 0
+
+    def limiter(self) -> trio.CapacityLimiter:
+        given, key = self.given, (self.depth, self.shielded, self.threads)
+        if given is not None and not any(key):
+            return given
+        try:
+            default, by_given = _limiters.get()
+        except LookupError:
+            default, by_given = {}, WeakKeyDictionary()
+            _limiters.set((default, by_given))
+        limiters = default if given is None else by_given.setdefault(given, {})
+        if key not in limiters:
+            size = DEFAULT_THREADS if given is None else max(given.total_tokens, 1)
+            limiters[key] = trio.CapacityLimiter(size)
+        return limiters[key]
+
+
+current_lane: ContextVar[Lane | None] = ContextVar("trio_agents.lane", default=None)
+
+
+@contextmanager
+def shielded_lane() -> Iterator[None]:
+    lane = current_lane.get()
+    previous = current_lane.set(lane and Lane(lane.given, lane.depth, True, lane.threads))
+    try:
+        yield
+    finally:
+        current_lane.reset(previous)
+
+
+def in_next_lane(function: Callable[[], T]) -> T:
+    """Call it in a worker thread's own context, so that what it offloads cannot wait for it."""
+    if (lane := current_lane.get()) is not None:
+        current_lane.set(lane._replace(threads=lane.threads + 1))
+    return function()
 
 
 def is_async(function: object) -> bool:
@@ -55,8 +116,13 @@ def _in_thread(
 ) -> Callable[P, Awaitable[T]]:
     @functools.wraps(function, updated=())
     async def run(*args: P.args, **kwargs: P.kwargs) -> T:
-        call = functools.partial(function, *args, **kwargs)
-        return await trio.to_thread.run_sync(call, limiter=limiter)
+        call, lane = functools.partial(function, *args, **kwargs), current_lane.get()
+        return await trio.to_thread.run_sync(
+            in_next_lane,
+            call,
+            thread_name=name_of(function),
+            limiter=limiter or (lane.limiter() if lane else None),
+        )
 
     return run
 
@@ -87,7 +153,8 @@ def offload(component: object, *, limiter: trio.CapacityLimiter | None = None) -
 def offload(component: object, *, limiter: trio.CapacityLimiter | None = None) -> Any:
     """Run a plain function, or each plain method of an object, in a worker thread.
 
-    A thread cannot be interrupted, so cancellation waits for one that has started.
+    With no `limiter`, it uses the `thread_limiter` of the call that it runs in, or else Trio's
+    default. A thread cannot be interrupted, so cancellation waits for one that has started.
     An offloaded model streams one chunk.
     """
     if inspect.isroutine(component) or isinstance(component, functools.partial):

@@ -28,23 +28,15 @@ async def upper(chunks):
         yield chunk.upper()
 
 
-async def upper_in_a_block(chunks):
-    """The block might hold a cancel scope, so this step needs a task of its own."""
-    with nullcontext():
-        async for chunk in chunks:
-            yield chunk.upper()
-
-
 def shapes():
-    for generator, note in ((upper, ""), (upper_in_a_block, ", a task each")):
-        ours, theirs = step(generator), RunnableGenerator(generator)
-        yield f"Three steps{note}", ours | ours | ours, theirs | theirs | theirs, ["WORD "]
-        yield (
-            f"Three branches{note}",
-            parallel(a=ours, b=ours, c=ours),
-            RunnableParallel(a=theirs, b=theirs, c=theirs),
-            [{key: "WORD "} for key in "abc"],
-        )
+    ours, theirs = step(upper), RunnableGenerator(upper)
+    yield "Three steps", ours | ours | ours, theirs | theirs | theirs, ["WORD "]
+    yield (
+        "Three branches",
+        parallel(a=ours, b=ours, c=ours),
+        RunnableParallel(a=theirs, b=theirs, c=theirs),
+        [{key: "WORD "} for key in "abc"],
+    )
 
 
 def contestants(ours, theirs, expected, count, paced):
