@@ -14,7 +14,7 @@ from .._ledger import facts
 from .._ledger.entries import CallEntry
 from .._ledger.facts import Key
 from .._ledger.values import Failure
-from .._offload import maybe_await
+from .._offload import Lane, current_lane, maybe_await, shielded_lane
 from .._tools.approval import FailureHandler, Keep, Park
 from .._vocabulary import errors
 from .._vocabulary.events import ToolCompensated
@@ -252,6 +252,7 @@ class Call(Generic[T]):
         """Never raises. Afterwards `state`, `errors` and `unsettled` tell what happened."""
         self.own_frame.enter()
         current_observer.set(self.observer)
+        current_lane.set(Lane(self.thread_limiter, self.depth))
         self.observer.notify("on_call_start")
         if self.frame is not None:
             self.frame.inner[self] = None
@@ -490,7 +491,8 @@ class Call(Generic[T]):
         """Calls that a compensator or a commit action makes commit by themselves."""
         previous = (frame := Frame(self, None)).enter()
         try:
-            await settle()
+            with shielded_lane():
+                await settle()
         finally:
             frame.state = "closed"
             current_frame.reset(previous)

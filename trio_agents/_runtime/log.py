@@ -9,6 +9,7 @@ from .._ledger import facts, history
 from .._ledger.entries import RoundEntry, RunEntry
 from .._ledger.facts import Fact, Key
 from .._ledger.ledger import Ledger
+from .._offload import shielded_lane
 from .._tools.tool import AnyTool
 from .._vocabulary import errors
 from .._vocabulary.listening import Observer
@@ -181,7 +182,7 @@ class Log:
         if journal is not None and change.call is not None:
             journal.tried = True
         try:
-            with trio.CancelScope(shield=True):
+            with trio.CancelScope(shield=True), shielded_lane():
                 await store.write(lease, change, seconds)
         except Exception as error:
             self.failure = error

@@ -4,17 +4,11 @@ import inspect
 from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import trio
 
+from .._offload import Lane, in_next_lane
 from .._vocabulary.listening import logger
-
-DEFAULT_THREADS = 40
-
-_Lanes = dict[tuple[int, bool], trio.CapacityLimiter]
-_lanes = trio.lowlevel.RunVar[tuple[_Lanes, "WeakKeyDictionary[Any, _Lanes]"]]("trio_agents.lanes")
-
 
 # The idempotency keys of the tools whose threads run, abandoned ones too.
 running_keys: set[str] = set()
@@ -24,18 +18,7 @@ def limiter_for(
     given: trio.CapacityLimiter | None, depth: int, *, undoing: bool
 ) -> trio.CapacityLimiter:
     """A limiter for each depth, and for undoing, so that no thread waits on its own limiter."""
-    if given is not None and depth == 0 and not undoing:
-        return given
-    try:
-        default, by_limiter = _lanes.get()
-    except LookupError:
-        default, by_limiter = {}, WeakKeyDictionary()
-        _lanes.set((default, by_limiter))
-    lanes = default if given is None else by_limiter.setdefault(given, {})
-    if (depth, undoing) not in lanes:
-        size = DEFAULT_THREADS if given is None else max(given.total_tokens, 1)
-        lanes[depth, undoing] = trio.CapacityLimiter(size)
-    return lanes[depth, undoing]
+    return Lane(given, depth, undoing).limiter()
 
 
 class Thread:
@@ -72,7 +55,7 @@ class Thread:
         try:
             # In a list, because a plain function may give a coroutine, as a lambda does.
             [result] = await trio.to_thread.run_sync(
-                lambda: [self._context.run(function)],
+                lambda: [self._context.run(in_next_lane, function)],
                 thread_name=name,
                 abandon_on_cancel=True,
                 limiter=self,  # type: ignore[arg-type]

@@ -151,6 +151,7 @@ class _SQLite:
             connection.execute("PRAGMA cache_spill = OFF")  # Or a large write puts pages out twice.
             if version != FORMAT_VERSION:
                 self._make_tables(connection)
+            self._version(connection)  # A backup has its -wal and -shm files only after a read.
             self._presence = self._presence or file_locks.Presence(
                 self._path, self._owners / str(self.owner)
             )
