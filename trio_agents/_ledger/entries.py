@@ -35,7 +35,8 @@ class RunEntry:
         action: What has become of its commit action, once it has returned.
         attempt: How the last try at its compensator or commit action went wrong.
         order: Its place among the runs of the tree, by when they ended.
-        replaces: The effects of its inner calls, for which its own compensator answers.
+        through: The runs of its inner calls that had not been given up when it returned.
+        replaces: The effects among those for which its own compensator answers.
         doubted: Whether it was in doubt when it was started again.
     """
 
@@ -52,6 +53,7 @@ class RunEntry:
     action: ActionState | None = None
     attempt: facts.UndoEnded | facts.ActionEnded | None = None
     order: float = float("inf")
+    through: tuple["RunEntry", ...] = ()
     replaces: tuple["RunEntry", ...] = ()
     is_replaced: bool = False
     doubted: bool = False

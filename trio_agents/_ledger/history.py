@@ -27,9 +27,10 @@ def true_result(run: RunEntry) -> ToolResultMessage:
 
 
 def _fate(run: RunEntry) -> tuple[ToolStatus, str]:
-    # An inner effect that was undone while its tool went on is no part of what the tool did.
-    inner = [it for call in run.calls if _counts(call, run) for it in call.runs_within()]
-    acted = [it for it in (*inner, run) if it.effect or it.action]
+    acted = [it for it in run.runs_within() if it.effect or it.action]
+    if run.returned:  # An inner effect that was undone while it went on is no part of what it did.
+        kept = {run, *run.through}
+        acted = [it for it in acted if it in kept or it.is_unsettled]
     states = {it.effect or it.action for it in acted}
     if "in_doubt" in states:
         return "in_doubt", (
@@ -52,12 +53,6 @@ def _fate(run: RunEntry) -> tuple[ToolStatus, str]:
     if run.ended is not None and run.ended.outcome in ("failed", "did_nothing"):
         return "error", "This call ran, and failed with an internal error."
     return "interrupted", "This call started but was interrupted, so it may have partly run."
-
-
-def _counts(call: CallEntry, run: RunEntry) -> bool:
-    failed_alone = call.stopped is not None and call.stopped.reason != "rewound"
-    settled = not any(inner.is_unsettled for inner in call.runs_within())
-    return not (run.returned and failed_alone and settled)
 
 
 def whole(round: RoundEntry) -> list[Message]:

@@ -79,6 +79,9 @@ class Ledger:
         """All the tool runs within a call or a tool run."""
         return self.run(key).runs_within() if len(key) % 3 else self.calls[key].runs_within()
 
+    def _is_given_up(self, run: RunEntry) -> bool:
+        return run.stopped or self.call_of(run).dropped
+
     # What is to be done.
 
     def next_step(self, call: Key) -> AskModel | RunTools | None:
@@ -96,11 +99,7 @@ class Ledger:
         """The effects that have been given up and are not undone, newest first."""
         if not self.has_acted:
             return []
-        runs = [
-            run
-            for run in self.runs_under(under)
-            if run.is_unsettled and (run.stopped or self.call_of(run).dropped)
-        ]
+        runs = [it for it in self.runs_under(under) if it.is_unsettled and self._is_given_up(it)]
         return sorted(runs, key=_undo_order)[::-1]
 
     def to_act(self) -> list[RunEntry]:
@@ -255,10 +254,13 @@ class Ledger:
         assert started is not None
         run.ended, run.order, run.attempt = fact, len(self.facts), None
         if fact.outcome == "returned":
+            if run.calls:
+                inside = [it for call in run.calls for it in call.runs_within()]
+                run.through = tuple([it for it in inside if not self._is_given_up(it)])
             if started.commit_action is not None:
                 run.action = "dropped" if self.call_of(run).dropped else "pending"
             if started.compensator is not None:
-                run.replaces = tuple(filter(self._stands, run.runs_within()))
+                run.replaces = tuple(filter(_stands, run.through))
                 for inner in run.replaces:
                     inner.is_replaced = True
                 run.effect = "standing"
@@ -272,9 +274,6 @@ class Ledger:
             run.effect = "in_doubt" if run.doubted else None
             if fact.outcome == "not_started" and not (run.doubted or run.calls):
                 run.started = run.ended = None
-
-    def _stands(self, run: RunEntry) -> bool:
-        return run.effect == "standing" and not (run.is_replaced or self.call_of(run).dropped)
 
     def _tool_answered(self, fact: facts.ToolAnswered) -> None:
         run = self.run(fact.key)
@@ -306,6 +305,10 @@ def _drop(calls: Iterable[CallEntry]) -> None:
             for run in call.own_runs():
                 if run.action in ("pending", "failed"):
                     run.action = "dropped"
+
+
+def _stands(run: RunEntry) -> bool:
+    return run.effect == "standing" and not run.is_replaced
 
 
 def _become(run: RunEntry, state: EffectState) -> None:

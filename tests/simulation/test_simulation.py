@@ -1,0 +1,99 @@
+"""Random programs on two workers, with a cancellation, a crash or a lost connection anywhere.
+
+Set SIMULATION_SEEDS, as in `1000-2000`, for a longer run or to repeat a failure.
+"""
+
+import logging
+import os
+from random import Random
+
+import pytest
+import trio
+import trio.testing
+
+from tests.simulation.cluster import FAULTS, Cluster, here
+from tests.simulation.links import Database
+from tests.simulation.programs import Program
+from tests.simulation.users import Users
+from trio_agents._ledger import history, records, storing
+from trio_agents._ledger.ledger import Ledger
+from trio_agents._runtime.log import Log
+
+SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0-40").split("-")))
+
+
+def _view(ledger):
+    """All that is ever asked of a ledger."""
+    return (
+        list(records.tool_records(ledger, {})),
+        [history.turn(call) for call in ledger.calls.values()],
+        [(step := ledger.next_step(key)) and getattr(step, "round", step).number for key in ledger.calls],
+        [[run.key for run in runs] for runs in (ledger.to_undo(), ledger.to_act(), ledger.waiting())],
+    )
+
+
+@pytest.fixture(autouse=True)
+def each_fact_is_a_moment(monkeypatch):
+    """After each fact, a ledger that is replayed from stored facts must equal the live one."""
+    add, unequal = Log.add, []
+
+    def watched(log, fact):
+        add(log, fact)
+        if (worker := here.get()) is None:
+            return
+        if worker.cluster.compares:
+            replayed = vars(log.ledger).setdefault("replayed", [])
+            replayed += map(storing.fact_to_data, log.ledger.facts[len(replayed) :])
+            if _view(storing.replay("", replayed, persistent=True)) != _view(log.ledger):
+                unequal.append(fact)
+        worker.cluster.moment(f"{type(fact).__name__} {fact.key}")
+
+    monkeypatch.setattr(Log, "add", watched)
+    # Trio's own switch, which its Hypothesis plug-in uses too.
+    monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+    assert not unequal
+
+
+async def _simulate(program, connect, faults, compares):
+    async with trio.open_nursery() as nursery:
+        cluster = Cluster(program, connect, faults, nursery)
+        cluster.compares = compares
+        try:
+            with trio.fail_after(60):
+                await Users(cluster, program.random).run()
+        except BaseException as error:
+            error.add_note("\n".join([repr(program), *cluster.moments]))
+            raise
+    return len(cluster.moments)
+
+
+def simulate(seed, faults, *, compares=False):
+    """Gives the number of moments. Without threads, a seed always runs the same way."""
+    program, database = Program(Random(seed)), Database()
+    clock = trio.testing.MockClock(autojump_threshold=0.002 if program.has_threads else 0)
+    trio._core._run._r.seed(seed)
+    try:
+        return trio.run(_simulate, program, lambda: database, faults, compares, clock=clock)
+    except BaseException as error:
+        error.add_note(f"seed {seed}, faults {faults}")
+        raise
+
+
+def faults_for(random, moments, kinds=FAULTS):
+    first = random.randrange(moments)
+    later = [first + random.randrange(1, 40) for _ in range(random.choice([0, 0, 1, 2]))]
+    return {at: random.choice(kinds) for at in [first, *later]}
+
+
+def explore(seed, compares=False):
+    moments, random = simulate(seed, {}), Random(seed)
+    for run in range(5):
+        simulate(seed, faults_for(random, moments), compares=compares and run == 0)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_bank_agrees_with_every_result_error_record_and_history(seed):
+    explore(seed, compares=seed % 4 == 0)
