@@ -1,6 +1,5 @@
 """The contract of every index, then what the durable ones add."""
 
-import shutil
 import signal
 import sqlite3
 import subprocess
@@ -15,7 +14,6 @@ import trio
 from tests.rag.helpers import WordEmbedder, everything, texts
 from trio_agents import Agent, DefinitionError, FormatError, ModelError, StoreError, UsageError, rag
 from trio_agents.rag import AnyOf, Content, Range, Retrieval, retrieval_tool
-from trio_agents.rag._fusion import fuse_keys
 from trio_agents.rag._keywords import terms
 from trio_agents.testing import ScriptedModel, cancellation_sweep, tool_call
 
@@ -224,7 +222,7 @@ async def test_newer_foreign_and_damaged_files_are_refused_and_left_alone(new_in
         path = index.path
     assert path.stat().st_mode & 0o077 == 0
     for statement, message in [
-        ("UPDATE rag_settings SET value = '2' WHERE name = 'format'", "format 2"),
+        ("UPDATE rag_settings SET value = '3' WHERE name = 'format'", "format 3"),
         ("DROP TABLE rag_settings", "not an index"),
         (None, "damaged"),
     ]:
@@ -237,19 +235,6 @@ async def test_newer_foreign_and_damaged_files_are_refused_and_left_alone(new_in
         with pytest.raises(FormatError, match=message):
             await new_index().__aenter__()
         assert path.read_bytes() == before
-
-
-async def test_a_file_in_format_1_is_read(tmp_path):
-    pytest.importorskip("numpy")
-    path = shutil.copy(Path(__file__).with_name("format_1.sqlite"), tmp_path)
-    async with rag.SQLiteIndex(path, WordEmbedder()) as index:
-        for mode in MODES:
-            [found] = await index.search("refunds", top=1, where={"page": 2}, mode=mode)
-            assert (found.text, found.source) == (PASSAGES[0].text, "a.md")
-        assert texts(await index.search("返品", mode="keywords")) == ["返品は十四日以内"]
-        index.embedder.texts.clear()
-        await index.upsert(PASSAGES)
-        assert (await index.count(), index.embedder.texts) == (4, [])
 
 
 async def test_waiting_for_a_locked_file_can_be_cancelled(index):
@@ -296,20 +281,24 @@ async def test_postgres_keeps_named_indexes_apart_and_its_password_hidden(new_in
 
 @postgres
 @pytest.mark.parametrize("where", [None, {"odd": True}])
-async def test_postgres_fuses_its_rankings_as_the_others_do(index, where, monkeypatch):
+async def test_postgres_ranks_as_the_others_do(index, where, monkeypatch):
     monkeypatch.setattr("trio_agents.rag._postgres_tables._EXACT_ROWS", 5)
-    await index.upsert(
-        Content(f"w{n % 7} w{n % 11} w{n % 13} x{n}", id=str(n), metadata={"odd": n % 2 == 1})
+    passages = [
+        Content(f"w{n % 7} w{n % 11} " * (1 + n % 3) + f"x{n}", id=str(n), metadata={"odd": n > 9})
         for n in range(40)
-    )
-    near, alike, both = [
-        await index.search("w3 w5 x9", top=50, where=where, mode=mode)
-        for mode in ("vectors", "keywords", "hybrid")
     ]
-    assert len(near) == (20 if where else 40)
-    assert near[:3] == await index.search("w3 w5 x9", top=3, where=where, mode="vectors")
-    fused = fuse_keys([content.id for content in ranking] for ranking in (near, alike))
-    assert [(content.id, content.score) for content in both] == fused
+    async with rag.MemoryIndex(WordEmbedder()) as other:
+        await index.upsert(passages)
+        await other.upsert(passages)
+        for mode in MODES:
+            ours, theirs = [
+                {
+                    it.id: it.score
+                    for it in await each.search("w3 w5", top=50, where=where, mode=mode)
+                }
+                for each in (index, other)
+            ]
+            assert ours == pytest.approx(theirs, abs=0.1)
 
 
 @postgres
@@ -333,13 +322,13 @@ async def test_a_postgres_search_outlives_its_connection_and_names_a_fault(index
 @pytest.mark.parametrize("new_index", ["memory"], indirect=True)
 async def test_only_a_small_index_in_memory_is_searched_on_the_loop(index, monkeypatch):
     await index.upsert(PASSAGES)
-    search, on_loop = index._tables.search, []
+    search, on_loop = index._tables.candidates, []
 
     def watched(wanted):
         on_loop.append(threading.current_thread() is threading.main_thread())
         return search(wanted)
 
-    monkeypatch.setattr(index._tables, "search", watched)
+    monkeypatch.setattr(index._tables, "candidates", watched)
     assert (await index.search("refunds"))[0].id == "a"
     with trio.CancelScope() as scope:
         scope.cancel()
@@ -424,4 +413,4 @@ def test_forked_workers_do_not_get_each_others_passages(new_index, postgres_dsn)
 
 def test_ascii_text_gives_the_terms_of_any_other():
     for text in ("".join(map(chr, range(128))), "A_b " + "X" * 130, "x" * 64, " "):
-        assert [*terms(text), "e"] == terms(f"{text} é")
+        assert ["я", *terms(text)] == terms(f"я {text}")

@@ -8,6 +8,7 @@ import zipfile
 import pytest
 import trio
 
+from tests.rag.files import filled, pdf
 from tests.rag.helpers import WordEmbedder, everything, texts
 from trio_agents import DefinitionError, UsageError, rag
 from trio_agents.cli.commands import ingest as command
@@ -17,41 +18,11 @@ pytest.importorskip("semantic_text_splitter")
 every_index = pytest.mark.parametrize("new_index", ["memory", "sqlite", "postgres"], indirect=True)
 
 
-@pytest.fixture
-def folder(tmp_path):
-    return filled(tmp_path / "docs", {})
-
-
-def filled(folder, files):
-    folder.mkdir(exist_ok=True)
-    for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    return folder
-
-
 async def held(index):
     """Each passage's source, page, heading and text."""
     found = await everything(index)
     rows = [(c.source, c.metadata.get("page"), c.metadata.get("heading"), c.text) for c in found]
     return sorted(rows, key=repr)
-
-
-def pdf(*pages, password=None):
-    """A page is a list of lines, of which those after `#` are bookmarked, or `None` for a scan."""
-    document = pytest.importorskip("fpdf").FPDF()
-    document.set_font("helvetica")
-    if password:
-        document.set_encryption(owner_password="owner", user_password=password)
-    for lines in pages:
-        document.add_page()
-        if lines is None:
-            document.image(pytest.importorskip("PIL.Image").new("L", (9, 9)))
-        for line in lines or ():
-            if line.startswith("#"):
-                document.start_section(line := line[1:])
-            document.cell(text=line, new_x="LEFT", new_y="NEXT")
-    return bytes(document.output())
 
 
 def docx():
@@ -87,8 +58,8 @@ async def test_each_format_keeps_its_structure(folder, index):
         ("b.md", None, "Alone", "Alone"),
         ("b.md", None, "Next", "End"),
         ("c.html", None, "Guide", "One bold word & more. End\n\nif x:\n    y"),
-        ("c.html", None, "Guide > Table", "a | b\n1 | 2"),
-        ("sub/d.docx", None, "Prices", "Tea is <b>cheap</b>.\n\nTea | €2"),
+        ("c.html", None, "Guide > Table", "| a | b |\n| 1 | 2 |"),
+        ("sub/d.docx", None, "Prices", "Tea is <b>cheap</b>.\n\n| Tea | €2 |"),
         ("sub/d.docx", None, "Prices > Extras", "Milk is free."),
         ("e.pdf", 1, None, "Cover"),
         ("e.pdf", 2, None, "Before"),
@@ -290,7 +261,7 @@ async def test_each_bad_file_is_named_with_its_cause(folder, index, tmp_path):
     assert report.skipped.keys() == expected.keys()
     assert all(cause in report.skipped[name] for name, cause in expected.items()), report.skipped
     assert (report.added, report.ignored) == (["good.txt", "part.pdf"], ["a.png"])
-    assert report.warnings["part.pdf"].endswith("left out: 2")
+    assert report.warnings["part.pdf"].endswith("reads them: 2")
     assert sorted(texts(await everything(index))) == ["fine", "x"]
 
 
@@ -298,6 +269,44 @@ async def test_each_bad_file_is_named_with_its_cause(folder, index, tmp_path):
 async def test_a_name_that_is_not_utf8(folder, index):
     await rag.ingest(filled(folder, {os.fsdecode(b"caf\xe9.txt"): "one"}), index)
     assert (await rag.ingest(folder, index)).unchanged == ["caf\\xe9.txt"]
+
+
+async def test_bins_dependencies_and_secrets_are_passed_over(folder, index):
+    unwanted = ["$Recycle.Bin/a.txt", "a/@eaDir/a.txt", "a/node_modules/a.md", "a/app.min.js"]
+    unwanted += ["env/pyvenv.cfg", "php/vendor/autoload.php", "Credentials.json"]
+    wanted = ["Env/a.txt" if sys.platform == "linux" else "a.txt", "Vendor/a.txt"]
+    report = await rag.ingest(filled(folder, dict.fromkeys(unwanted + wanted, "word")), index)
+    assert (report.added, len(report.unread), report.skipped) == (sorted(wanted), len(unwanted), {})
+
+
+async def test_what_is_excluded_is_removed_and_what_is_not_included_stays(folder, index):
+    filled(folder, dict.fromkeys(["a.txt", "b.MD", "hr/c.md", "hr/#1 [x].txt", "it/hr.md"], "word"))
+    assert (await rag.ingest(folder, index, include="*.md", exclude=["hr/"])).added == [
+        "b.MD",
+        "it/hr.md",
+    ]
+    report = await rag.ingest(folder, index, include=["hr"], exclude=["#1*", "./it/**"])
+    assert (report.added, report.removed) == (["hr/c.md"], ["it/hr.md"])
+    assert report.unread["b.MD"] == "it is not included"
+    assert len((await rag.ingest(folder, index, exclude="*")).removed) == 2
+
+
+async def test_files_are_read_again_when_their_reader_changes(folder, index, monkeypatch):
+    async def updated(reader):
+        return (await rag.ingest(folder, index, readers={".own": reader})).updated
+
+    def versioned(data):
+        calls.append(data)
+        return "two"
+
+    calls, versioned.version = [], 1
+    filled(folder, {"a.txt": "word", "b.own": "word"})
+    assert await updated(bytes.decode) == await updated(bytes.decode) == []
+    assert await updated(lambda data: "one") == await updated(versioned) == ["b.own"]
+    assert (await updated(versioned), len(calls)) == ([], 1)
+    index.embedder.texts.clear()
+    monkeypatch.setattr("trio_agents.rag._reading.formats.installed", lambda name: "upgraded")
+    assert (await updated(versioned), index.embedder.texts) == (["a.txt"], [])
 
 
 async def test_metadata_cannot_replace_the_citation(folder, index):

@@ -6,7 +6,7 @@ from .._lazy import lazy_names
 from .._vocabulary.results import Content
 from ._injection import delimited
 from ._retrieval import Retrieval, optional, retrieval_tool
-from ._stages import Fuser, Injector, Query, Reranker, Retriever, Router, Transformer
+from ._stages import Fuser, Injector, Query, Reranker, Retriever, Router, Transformer, follow_up
 
 __all__ = [
     "AnyOf",
@@ -28,6 +28,7 @@ __all__ = [
     "PostgresIndex",
     "Query",
     "Range",
+    "Reader",
     "Reranker",
     "Retrieval",
     "Retriever",
@@ -36,7 +37,9 @@ __all__ = [
     "TavilySearch",
     "TokenLimit",
     "Transformer",
+    "UnreadableError",
     "delimited",
+    "follow_up",
     "ingest",
     "optional",
     "retrieval_tool",
@@ -50,6 +53,7 @@ if TYPE_CHECKING:
     from ._local import LocalEmbeddings, LocalReranker
     from ._model_stages import Condense, Expand, ModelRouter
     from ._postgres import PostgresIndex
+    from ._reading.outline import Reader, UnreadableError
     from ._remote import CohereReranker, OpenAIEmbeddings, TavilySearch
     from ._sqlite import MemoryIndex, SQLiteIndex
 else:
@@ -70,6 +74,8 @@ else:
             "Expand": "._model_stages",
             "ModelRouter": "._model_stages",
             "PostgresIndex": "._postgres",
+            "Reader": "._reading.outline",
+            "UnreadableError": "._reading.outline",
             "CohereReranker": "._remote",
             "OpenAIEmbeddings": "._remote",
             "TavilySearch": "._remote",

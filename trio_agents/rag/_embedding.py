@@ -13,8 +13,9 @@ from ._fusion import scored
 class Embedder(Protocol):
     """Turns texts into vectors, in order. An index records its `name`, and refuses another.
 
-    It may also have `async embed_query(text)`, if it treats queries differently, and
-    `async token_limit()`, which gives a `TokenLimit`.
+    It may also have `async embed_query(text)`, if it treats queries differently,
+    `async token_limit()`, which gives a `TokenLimit`, and `async fluency(text)`, which says
+    from 0 to 1 how well it reads that text's language.
     """
 
     @property

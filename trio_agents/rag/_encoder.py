@@ -7,6 +7,7 @@ from typing import Any
 from .._vocabulary.errors import ModelError, TrioAgentsError
 from .._vocabulary.extras import needs_extra
 from .._vocabulary.json import loads, mend_surrogates
+from ._forks import no_fork
 
 # ONNX Runtime reports to its maker unless this is set before it is imported.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -20,6 +21,7 @@ with needs_extra("rag"):
 _SETTINGS = ("config.json", "tokenizer.json", "sentence_bert_config.json", "1_Pooling/config.json")
 _WEIGHTS = ("onnx/model.onnx", "model.onnx", "model.safetensors")
 _USUAL_TOKENS = 512
+_MULTILINGUAL_WORDS = 100_000  # Models of one language know 20,000 to 50,000.
 
 
 def _weights_in(folder: Path) -> Path | None:
@@ -73,6 +75,7 @@ class Encoder:
         trained_for = _settings(folder / "sentence_bert_config.json").get("max_seq_length")
         positions = min(config.get("max_position_embeddings", _USUAL_TOKENS), _USUAL_TOKENS)
         self.max_tokens: int = trained_for or positions
+        self.is_multilingual = config.get("vocab_size", 0) >= _MULTILINGUAL_WORDS
         pooling = _settings(folder / "1_Pooling" / "config.json")
         self.pools_first = (
             pooling.get("pooling_mode_cls_token") or pooling.get("pooling_mode") == "cls"
@@ -97,6 +100,12 @@ class Encoder:
         """The tokens of a text, with the model's own marks around it."""
         return len(self._tokenizer.encode(text, padding=None, truncation=None))
 
+    def bytes_per_token(self, text: str) -> float:
+        """Low where the model must spell the words out, or does not know the letters."""
+        ids = list(self._tokenizer.encode(text, padding=None, truncation=self._truncation).ids)
+        known = self._tokenizer.decode(ids, skip_special_tokens=True)
+        return len(known.encode()) / max(len(ids) - self.count(""), 1)
+
     def run(self, *texts: str) -> NDArray[np.float32]:
         """The model's output for a text, or for a pair of them."""
         mended = [mend_surrogates(text) for text in texts]
@@ -110,5 +119,6 @@ class Encoder:
             "position_ids": range(len(tokens)),
         }
         feed = {name: np.array([known[name]], np.int64) for name in self._inputs}
-        output: NDArray[np.float32] = self._session.run(None, feed)[0][0]
+        with no_fork:
+            output: NDArray[np.float32] = self._session.run(None, feed)[0][0]
         return output

@@ -1,23 +1,11 @@
 """Reciprocal rank fusion (Cormack, Clarke and Büttcher, 2009)."""
 
-from collections.abc import Hashable, Iterable, Sequence
-from operator import itemgetter
-from typing import TypeVar
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
 
 from .._vocabulary.results import Content
 
-K = TypeVar("K", bound=Hashable)
-
-DAMPING = 60
-
-
-def fuse_keys(rankings: Iterable[Iterable[K]]) -> list[tuple[K, float]]:
-    """Each key with its score, best first. Of equals, the one that was seen first leads."""
-    scores: dict[K, float] = {}
-    for ranking in rankings:
-        for rank, key in enumerate(dict.fromkeys(ranking), DAMPING + 1):
-            scores[key] = scores.get(key, 0.0) + 1 / rank
-    return sorted(scores.items(), key=itemgetter(1), reverse=True)
+_DAMPING = 60
 
 
 def scored(content: Content, score: float) -> Content:
@@ -26,13 +14,21 @@ def scored(content: Content, score: float) -> Content:
     )
 
 
+def _key(content: Content) -> Hashable:
+    return content.source, str(content.metadata.get("collection")), content.text
+
+
 async def reciprocal_rank(rankings: Sequence[Sequence[Content]]) -> list[Content]:
     """One ranking, with each text of a source once. A lone ranking keeps its own scores."""
-    found: dict[tuple[str | None, str], Content] = {}
+    found: dict[Hashable, Content] = {}
+    scores: defaultdict[Hashable, float] = defaultdict(float)
     for ranking in rankings:
+        own: dict[Hashable, Content] = {}
         for content in ranking:
-            found.setdefault((content.source, content.text), content)
+            own.setdefault(_key(content), content)
+        for rank, (key, content) in enumerate(own.items(), _DAMPING + 1):
+            found.setdefault(key, content)
+            scores[key] += 1 / rank
     if len(rankings) == 1:
         return list(found.values())
-    fused = fuse_keys([(c.source, c.text) for c in ranking] for ranking in rankings)
-    return [scored(found[key], score) for key, score in fused]
+    return [scored(found[key], scores[key]) for key in sorted(found, key=lambda k: -scores[k])]

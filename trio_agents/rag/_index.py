@@ -1,36 +1,36 @@
 """What every index does. A database only keeps rows, and ranks them."""
 
-import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from functools import partial
 from inspect import isawaitable
-from typing import Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, Literal, Self, TypeAlias, TypeVar
 
 import trio
-from attrs import evolve, frozen
+from attrs import frozen
 
 from .._offload import require_async
 from .._vocabulary.errors import DefinitionError, FormatError, ModelError, UsageError
-from .._vocabulary.json import dumps, loads, mend_surrogates
+from .._vocabulary.json import loads
 from .._vocabulary.results import Content, Invocation
 from ._embedding import Embedder, searchable_text
-from ._filters import Conditions, Filter, Scalar, attributes_of, checked_text, conditions_of
-from ._keywords import query_terms, terms
+from ._filters import Filter, checked_text, conditions_of
+from ._keywords import Keywords, keywords_of, storable
 from ._local import LocalEmbeddings
+from ._ranking import best
+from ._rows import Row, row_of, tenants_of
 from ._stages import Query, Retriever, as_query, shortened
+from ._tables import FORMAT_VERSION, Hit, Search, Tables, set_up
 from ._vectors import Vector, unit_vectors
 
 T = TypeVar("T")
 Mode: TypeAlias = Literal["hybrid", "vectors", "keywords"]
-Hit: TypeAlias = tuple[str, str, str | None, str, float]  # Id, text, source, metadata and score.
 
-FORMAT_VERSION = 1
 MAX_TOP = 1000
-MAX_ID_CHARACTERS = 500
-_FUSION_DEPTH = 50
+_CANDIDATES = 50
 _PASSAGES_PER_REQUEST = 1024
 _FEW_VECTORS = 16  # Scaling so many takes less of the loop than a hop to a thread does.
+_UNKNOWN_FLUENCY = 0.5
 
 
 @frozen
@@ -40,78 +40,6 @@ class Document:
     path: str
     version: str
     passages: Sequence[Content]
-
-
-@frozen
-class Row:
-    """A passage as it is stored. `digest` names the text that was embedded."""
-
-    id: str
-    text: str
-    source: str | None
-    metadata: str
-    digest: bytes
-    attributes: Mapping[str, Sequence[Scalar]]
-    terms: str
-    collection: str | None = None
-    document: str | None = None
-    version: str | None = None
-
-
-class Search(NamedTuple):
-    """The best `depth` by `vector`, by `words` or by each, and of those the best `top`."""
-
-    mode: Mode
-    vector: Vector | None
-    words: Sequence[str]
-    conditions: Conditions
-    depth: int
-    top: int
-
-
-class Tables(Protocol):
-    """An index's tables. Every method blocks."""
-
-    def settings(self) -> dict[str, str]:
-        """Empty if the tables are not there."""
-
-    def create(self) -> None: ...
-    def record(self, settings: Mapping[str, str]) -> None:
-        """Add settings. `dimensions` comes before the first vectors."""
-
-    def insert(self, rows: Sequence[Row], vectors: Mapping[bytes, Vector]) -> None: ...
-    def delete(self, ids: Sequence[str] | None, conditions: Conditions) -> int: ...
-    def delete_documents(self, collection: str, paths: Sequence[str]) -> None: ...
-    def count(self, conditions: Conditions) -> int: ...
-    def vectors(self, digests: Sequence[bytes]) -> dict[bytes, Vector]: ...
-    def collections(self) -> Iterable[str]: ...
-    def versions(self, collection: str) -> Iterable[tuple[str, str, int]]:
-        """Each document's path and version, and how many passages it has now."""
-
-    def search(self, search: Search) -> Sequence[Hit]:
-        """Best first, and all from one state of the index."""
-
-
-def storable(text: str) -> str:
-    """PostgreSQL refuses NUL, and UTF-8 has no half of a surrogate pair."""
-    return (text if text.isascii() else mend_surrogates(text)).replace("\0", " ")
-
-
-def _digest(value: object) -> bytes:
-    return hashlib.blake2b(dumps(value), digest_size=16).digest()
-
-
-def _row_of(content: Content) -> Row:
-    if not isinstance(content, Content):
-        raise DefinitionError(f"an index holds Content, not {type(content).__name__}")
-    source = None if content.source is None else checked_text(content.source, "a source")
-    attributes = attributes_of(content.metadata, source)
-    id = content.id or _digest([content.text, sorted(attributes.items())]).hex()
-    if len(checked_text(id, "an id")) > MAX_ID_CHARACTERS:
-        raise DefinitionError(f"an id has at most {MAX_ID_CHARACTERS} characters")
-    text, metadata = searchable_text(content), dumps(content.metadata).decode()
-    words = " ".join(terms(text))
-    return Row(id, storable(content.text), source, metadata, _digest(text), attributes, words)
 
 
 def _check_search(top: int, mode: str) -> None:
@@ -125,16 +53,21 @@ class Index(ABC):
     """Passages that can be searched by meaning and by keyword. An index is itself a retriever.
 
     It opens on first use, and `async with` closes it. Each write is atomic: if it is cancelled,
-    it has happened wholly or not at all.
+    it has happened wholly or not at all. Each tenant, which the metadata `tenant_key` names, has
+    ids of its own.
     """
 
-    def __init__(self, embedder: Embedder | None, *, create: bool = True) -> None:
+    def __init__(
+        self, embedder: Embedder | None, *, create: bool = True, tenant_key: str = "tenant"
+    ) -> None:
         self.embedder = LocalEmbeddings() if embedder is None else embedder
         require_async("embedder", self.embedder, "embed")
         if not isinstance(getattr(self.embedder, "name", None), str):
             raise DefinitionError("an embedder needs a name, for the index to record")
-        if hasattr(self.embedder, "embed_query"):
-            require_async("embedder", self.embedder, "embed_query")
+        for method in ("embed_query", "fluency"):
+            if hasattr(self.embedder, method):
+                require_async("embedder", self.embedder, method)
+        self._tenant_key = checked_text(tenant_key, "tenant_key")
         self._create = create
         self._ready = False
         self._dimensions: int | None = None
@@ -159,18 +92,14 @@ class Index(ABC):
         await self.aclose()
 
     async def _open(self) -> None:
-        def set_up(tables: Tables) -> dict[str, str]:
-            if not tables.settings():  # Another process may have come first.
-                tables.create()
-                tables.record({"format": str(FORMAT_VERSION)})
-            return tables.settings()
-
         if self._ready:
             return
         settings = await self._transact(lambda tables: tables.settings())
         if not settings and not self._create:
             raise FormatError(f"{self!r} holds no index")
-        settings = settings or await self._transact(set_up, write=True)
+        if not settings or settings.get("format") == "1":
+            self._check_embedder(settings)  # An index that is refused is left as it was.
+            settings = await self._transact(set_up, write=True)
         self._check(settings)
         self._ready = True
 
@@ -178,8 +107,11 @@ class Index(ABC):
         if settings.get("format") != str(FORMAT_VERSION):
             raise FormatError(
                 f"{self!r} has format {settings.get('format')}, "
-                f"and this release reads only format {FORMAT_VERSION}"
+                f"and this release reads formats up to {FORMAT_VERSION}"
             )
+        self._check_embedder(settings)
+
+    def _check_embedder(self, settings: Mapping[str, str]) -> None:
         # It is recorded with the first vectors, so a mistyped name does not spoil a new index.
         if "embedder" not in settings:
             return
@@ -202,25 +134,23 @@ class Index(ABC):
         return self._dimensions is not None
 
     async def upsert(self, contents: Iterable[Content]) -> list[str]:
-        """Add passages, or replace those with the same `id`, and return their ids.
+        """Add passages, or replace those with the same `id` and tenant, and return their ids.
 
         A passage with no id gets one from its text, source and metadata. Text that the index
         already holds is not embedded again.
         """
         contents = list(contents)
-        rows = await trio.to_thread.run_sync(lambda: [_row_of(each) for each in contents])
+        rows = await trio.to_thread.run_sync(lambda: [row_of(each) for each in contents])
         await self._write(rows, contents)
         return [row.id for row in rows]
 
     async def _replace(self, collection: str, documents: Sequence[Document]) -> None:
         def rows() -> list[Row]:
             return [
-                evolve(
-                    _row_of(passage),
-                    id=_digest([collection, document.path, position]).hex(),
-                    collection=collection,
-                    document=document.path,
-                    version=f"{document.version}:{len(document.passages)}",
+                row_of(
+                    passage,
+                    (collection, document.path, position),
+                    f"{document.version}:{len(document.passages)}",
                 )
                 for document in documents
                 for position, passage in enumerate(document.passages)
@@ -239,6 +169,33 @@ class Index(ABC):
             path: version.removesuffix(f":{count}") if version.endswith(f":{count}") else ""
             for path, version, count in found
         }
+
+    def _tenants(self, metadata: str) -> frozenset[object]:
+        return tenants_of(loads(metadata), self._tenant_key)
+
+    async def _is_anothers(self, collection: str, metadata: Mapping[str, Any]) -> bool:
+        """Whether a collection belongs to a tenant that `metadata` does not name."""
+        held = await self._transact(lambda tables: tables.metadata_in(collection))
+        theirs = self._tenants(held or "{}") - {None}
+        return bool(theirs) and theirs.isdisjoint(tenants_of(metadata, self._tenant_key))
+
+    def _supersede(self, tables: Tables, rows: Sequence[Row]) -> list[Row]:
+        """Delete the passages that `rows` replace, and give the rows that no later one does."""
+        owners: set[tuple[str, object]] = set()
+        latest = []
+        for row in reversed(rows):
+            own = {(row.id, tenant) for tenant in self._tenants(row.metadata)}
+            if owners.isdisjoint(own):
+                latest.append(row)
+            owners |= own
+        tables.remove(
+            [
+                number
+                for number, id, metadata in tables.holders(list({row.id for row in rows}), {})
+                if any((id, tenant) in owners for tenant in self._tenants(metadata))
+            ]
+        )
+        return latest[::-1]
 
     async def _write(
         self,
@@ -267,22 +224,35 @@ class Index(ABC):
                 if len(sizes) > 1:
                     raise ModelError(f"the embedder gave vectors of the sizes {sorted(sizes)}")
                 tables.record({"embedder": self.embedder.name, "dimensions": str(*sizes)})
-            latest = {row.id: row for row in rows}
             tables.delete_documents(collection, replaced)
-            tables.delete(list(latest), {})
-            tables.insert(list(latest.values()), vectors)
+            tables.insert(self._supersede(tables, rows), vectors)
 
         await self._transact(write, write=True)
 
     async def delete(self, ids: Iterable[str] | None = None, *, where: Filter | None = None) -> int:
-        """Delete the passages that have one of `ids` and match `where`, and return how many."""
+        """Delete the passages that have one of `ids` and match `where`, and return how many.
+
+        Raises `UsageError` if an id would match the passages of several tenants.
+        """
+
+        def delete(tables: Tables) -> int:
+            if chosen is None:
+                return tables.delete(conditions)
+            held = tables.holders(chosen, conditions)
+            if len({id for _, id, _ in held}) < len(held) and self._tenant_key not in conditions:
+                raise UsageError(
+                    f"several tenants use one of these ids, so give {self._tenant_key!r} in where"
+                )
+            tables.remove([number for number, _, _ in held])
+            return len(held)
+
         conditions = conditions_of(where)
         if ids is None and not conditions:
             raise DefinitionError("delete needs ids, or a filter that is not empty")
         listed = [ids] if isinstance(ids, str) else ids
-        chosen = None if listed is None else [checked_text(id, "an id") for id in listed]
+        chosen = None if listed is None else list({checked_text(id, "an id") for id in listed})
         await self._open()
-        return await self._transact(lambda tables: tables.delete(chosen, conditions), write=True)
+        return await self._transact(delete, write=True)
 
     async def collections(self) -> list[str]:
         """What `ingest` has put here: each folder's absolute path, or the name it was given."""
@@ -317,19 +287,28 @@ class Index(ABC):
         if not text.strip():
             return []
         vector = None if mode == "keywords" else await self._embed_query(text)
-        words = [] if mode == "vectors" else query_terms(text)
-        depth = max(top, _FUSION_DEPTH) if mode == "hybrid" else top
+        keywords = None if mode == "vectors" else keywords_of(text)
+        fluency = await self._fluency(text, keywords) if keywords and vector is not None else 1
+        depth = top if keywords is None else max(top, _CANDIDATES)
         size = self._dimensions if vector is None else len(vector)
         if size != self._dimensions and not await self._transact(partial(self._fits, size)):
             return []
-        hits = await self._search(Search(mode, vector, words, conditions, depth, top))
+        hits = await self._search(
+            partial(best, search=Search(vector, keywords, conditions, depth, top, fluency))
+        )
         return [
             Content(text, source=source, score=score, metadata=loads(metadata), id=id)
             for id, text, source, metadata, score in hits
         ]
 
-    async def _search(self, search: Search) -> Sequence[Hit]:
-        return await self._transact(lambda tables: tables.search(search))
+    async def _search(self, search: Callable[[Tables], list[Hit]]) -> list[Hit]:
+        return await self._transact(search)
+
+    async def _fluency(self, text: str, keywords: Keywords) -> float:
+        if (own := getattr(self.embedder, "fluency", None)) is None:
+            return _UNKNOWN_FLUENCY
+        # Rare words and code make English look foreign to a vocabulary.
+        return 1 if keywords.is_english else float(await own(text))
 
     async def _embed_query(self, text: str) -> Vector:
         own = getattr(self.embedder, "embed_query", None)

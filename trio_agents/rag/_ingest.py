@@ -1,31 +1,31 @@
 """Brings an index up to date with a folder."""
 
 import hashlib
+import inspect
 import os
-import stat
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import trio
-from attrs import Factory, define, evolve, frozen
+from attrs import Factory, asdict, define, evolve, frozen
 
 from .._vocabulary.errors import DefinitionError, UsageError
 from .._vocabulary.json import dumps
 from ._concurrency import gather
 from ._embedding import TokenLimit
 from ._filters import attributes_of, checked_text
+from ._folder import Folder, patterns_of
 from ._index import Document, Index
 from ._injection import estimate_tokens
-from ._readers import READERS, ReadOptions, UnreadableError, read_outline
+from ._reading.formats import kind_of, read_into, reader_version
+from ._reading.outline import Outline, Reader, ReadOptions, UnreadableError
+from ._reading.splitting import Splitter
 from ._retrieval import require_positive
-from ._splitting import Splitter
 
 MAX_FILE_BYTES = 50_000_000
 _FEWEST_TOKENS = 16
-# Raise it when the same file would give other passages, so that files are read again.
-_READING_VERSION = 2
+_NO_TEXT = "it has no text"
 # While one worker reads or writes, the others keep the embedder busy.
 _WORKERS = 3
 _BATCH_PASSAGES = 64
@@ -36,7 +36,8 @@ class IngestReport:
     """What `ingest` has done, by each file's path within the folder.
 
     `skipped` gives the cause for each file that could not be read, and `warnings` for each that
-    was read in part, or by a guess. `ignored` files are of other types.
+    was read in part, or by a guess. `ignored` files are of other types. `unread` gives the cause
+    for these, and for every other file or folder that was not read.
     Of `total` files, `done` are dealt with.
     """
 
@@ -50,16 +51,12 @@ class IngestReport:
     ignored: list[str] = Factory(list)
     skipped: dict[str, str] = Factory(dict)
     warnings: dict[str, str] = Factory(dict)
-
-
-def _printable(path: str) -> str:
-    """A name that is not UTF-8 keeps its bytes, as escapes."""
-    return os.fsencode(path).decode(errors="backslashreplace")
+    unread: dict[str, str] = Factory(dict)
 
 
 @frozen
 class _Read:
-    """A file's new passages, or why there are none."""
+    """A file's new passages, or why there are none. With neither, it is unchanged."""
 
     path: str
     document: Document | None = None
@@ -67,85 +64,57 @@ class _Read:
     warning: str | None = None
 
 
-class _Folder:
-    """The blocking side of one run."""
+def _label(metadata: Mapping[str, Any]) -> str:
+    """It starts each version, so that a later run can tell whose documents it would replace."""
+    return hashlib.sha256(dumps(sorted(metadata.items()))).hexdigest()[:16]
 
-    def __init__(
-        self, folder: str | os.PathLike[str], metadata: Mapping[str, Any], options: ReadOptions
-    ) -> None:
-        self.root = Path(folder).expanduser().resolve()
-        self.name = _printable(str(self.root))
-        self._metadata, self._options = metadata, options
-        # It starts each version, so that a later run can tell whose documents it would replace.
-        self.label = hashlib.sha256(dumps(sorted(metadata.items()))).hexdigest()[:16]
-        self.files: dict[str, str] = {}
-        self.ignored: list[str] = []
-        self.closed: dict[str, str] = {}
-        self._list()
 
-    def _relative(self, path: str) -> str:
-        return _printable(Path(path).relative_to(self.root).as_posix())
+@frozen
+class _Reading:
+    """The blocking side of one run. `stored` has the version of each document in the index."""
 
-    def _list(self) -> None:
-        def note(error: OSError) -> None:
-            if error.filename == str(self.root):
-                raise error
-            self.closed[self._relative(error.filename)] = f"it cannot be read ({error.strerror})"
+    folder: Folder
+    options: ReadOptions
+    limit: TokenLimit
+    collection: str
+    metadata: Mapping[str, Any]
+    stored: Mapping[str, str]
 
-        for parent, folders, names in os.walk(self.root, onerror=note):
+    def _version(self, data: bytes, reader: object) -> str:
+        digest = hashlib.sha256(data)
+        digest.update(dumps([reader, self.limit.tokens, self.options.code_page]))
+        return f"{_label(self.metadata)}-{digest.hexdigest()[:32]}"
+
+    def _read(self, path: str) -> _Read:
+        data, kind, outline = self.folder.bytes_of(path), kind_of(path), Outline(self.options)
+        reader = reader_version(kind, self.options)
+        if (version := self._version(data, reader)) == self.stored.get(path):
+            return _Read(path)
+        read_into(outline, data, kind)
+        labels = {"collection": self.collection, **self.metadata}
+        passages = list(Splitter(self.limit).passages(outline.sections, path, labels))
+        if reader is None:  # Only what it gives can tell whether this reader has changed.
+            version = self._version(data, [asdict(passage) for passage in passages])
+        if version == self.stored.get(path):
+            return _Read(path)
+        warning = "; ".join([_NO_TEXT] * (not passages) + outline.warnings) or None
+        if not passages and path not in self.stored:
+            return _Read(path, warning=warning)
+        return _Read(path, Document(path, version, passages), warning=warning)
+
+    def next_batch(self, paths: Iterator[str]) -> list[_Read]:
+        batch, size = [], 0
+        for path in paths:
             trio.from_thread.check_cancelled()
-            folders[:] = sorted(name for name in folders if not _is_hidden(parent, name))
-            for path in (os.path.join(parent, name) for name in folders):
-                if os.path.islink(path):
-                    self.closed[self._relative(path)] = "it is a link to a folder"
-            for name in sorted(name for name in names if not _is_hidden(parent, name)):
-                path = os.path.join(parent, name)
-                if Path(name).suffix.lower() in READERS:
-                    self.files[self._relative(path)] = path
-                else:
-                    self.ignored.append(self._relative(path))
-
-    def has_lost(self, path: str) -> bool:
-        """Whether a file is known to be gone. An empty folder may be a disk that is not mounted."""
-        hidden = any(str(parent) in self.closed for parent in Path(path).parents)
-        return bool(self.files) and path not in self.files and not hidden
-
-    def _bytes_of(self, path: str) -> bytes:
-        file = Path(os.path.realpath(self.files[path]))
-        if not file.is_relative_to(self.root):
-            raise UnreadableError("it is a link to a file outside the folder")
-        status = file.stat()
-        if not stat.S_ISREG(status.st_mode):
-            raise UnreadableError("it is not a regular file")
-        if status.st_size > self._options.max_bytes:
-            raise self._options.too_large()
-        return file.read_bytes()
-
-    def read(self, path: str, stored: str | None, limit: TokenLimit) -> _Read:
-        try:
-            data = self._bytes_of(path)
-            digest = hashlib.sha256(data)
-            settings = _READING_VERSION, limit.tokens, self._options.code_page
-            digest.update(dumps(settings))
-            if (version := f"{self.label}-{digest.hexdigest()[:32]}") == stored:
-                return _Read(path)
-            outline = read_outline(data, Path(path).suffix, self._options)
-        except UnreadableError as error:
-            return _Read(path, failure=str(error))
-        except OSError as error:
-            return _Read(path, failure=f"it cannot be read ({error.strerror})")
-        passages = list(Splitter(limit).passages(outline.sections, path, self._metadata))
-        if not passages and stored is None:
-            return _Read(path, warning="it has no text")
-        return _Read(path, Document(path, version, passages), warning=outline.warning)
-
-
-def _is_hidden(parent: str, name: str) -> bool:
-    """`~$` starts the name of Word's lock files."""
-    if name.startswith((".", "~$")):
-        return True
-    status = os.lstat(os.path.join(parent, name)) if os.name == "nt" else None
-    return bool(getattr(status, "st_file_attributes", 0) & stat.FILE_ATTRIBUTE_HIDDEN)
+            try:
+                read = self._read(path)
+            except UnreadableError as error:
+                read = _Read(path, failure=str(error))
+            batch.append(read)
+            size += max(len(read.document.passages), 1) if read.document else 1
+            if size >= _BATCH_PASSAGES:
+                break
+        return batch
 
 
 async def _limit_of(index: Index, passage_tokens: int) -> TokenLimit:
@@ -155,12 +124,36 @@ async def _limit_of(index: Index, passage_tokens: int) -> TokenLimit:
     return evolve(limit, tokens=min(limit.tokens, passage_tokens))
 
 
+def _options(max_bytes: int, code_page: str | None, readers: Mapping[str, Reader]) -> ReadOptions:
+    require_positive(max_file_bytes=max_bytes)
+    if code_page is not None:
+        from ._reading.text import encoding_of
+
+        try:
+            encoding_of(b"", code_page)
+        except ValueError:
+            raise DefinitionError(f"the code page {code_page!r} is not known") from None
+    for extension, reader in readers.items():
+        if not extension.startswith(".") or "." in extension[1:]:
+            raise DefinitionError(
+                f"a reader's key is an extension such as '.dwg', not {extension!r}"
+            )
+        if not callable(reader) or inspect.iscoroutinefunction(reader):
+            raise DefinitionError(
+                f"the reader of {extension} must be a plain def; it gets a thread"
+            )
+    return ReadOptions(max_bytes, code_page, {key.lower(): each for key, each in readers.items()})
+
+
 async def ingest(
     folder: str | os.PathLike[str],
     index: Index,
     *,
     metadata: Mapping[str, Any] | None = None,
     collection: str | None = None,
+    include: str | Iterable[str] = (),
+    exclude: str | Iterable[str] = (),
+    readers: Mapping[str, Reader] | None = None,
     passage_tokens: int = 256,
     code_page: str | None = None,
     max_file_bytes: int = MAX_FILE_BYTES,
@@ -170,51 +163,48 @@ async def ingest(
 
     Every passage gets `metadata`. The index knows the folder by its absolute path, or by
     `collection`, without which other `metadata` than the last run's is refused.
+    `include` and `exclude` take patterns as in `.gitignore`. `readers` maps an extension to a
+    function that turns a file's bytes into Markdown.
     `code_page` is that of files which are not Unicode; by default it is detected.
     `progress` is called on the loop as files are done. However it is stopped, each document is
     wholly old or wholly new, and the next run goes on from there.
     """
-    require_positive(max_file_bytes=max_file_bytes)
     if passage_tokens < _FEWEST_TOKENS:
         raise DefinitionError(f"passage_tokens must be at least {_FEWEST_TOKENS}")
     metadata = dict(metadata or {})
     if taken := {"heading", "page", "source"} & attributes_of(metadata, None).keys():
         raise DefinitionError(f"ingest sets the metadata {sorted(taken)} itself")
-    options = ReadOptions(max_file_bytes, code_page)
-    source = await trio.to_thread.run_sync(_Folder, folder, metadata, options)
+    options = await trio.to_thread.run_sync(_options, max_file_bytes, code_page, readers or {})
+    patterns = patterns_of(include, "include"), patterns_of(exclude, "exclude")
+    source = await trio.to_thread.run_sync(Folder, folder, options, *patterns)
     name = source.name if collection is None else checked_text(collection, "collection")
     stored = await index._versions(name)
     labels = {version.partition("-")[0] for version in stored.values() if "-" in version}
-    if collection is None and labels - {source.label}:
+    if collection is None and labels - {_label(metadata)}:
         raise UsageError(
             f"the index holds {name} with other metadata, perhaps another tenant's. Name a new "
             "collection to keep both, or give that path as the collection to replace it"
         )
-    report = IngestReport(len(source.files), ignored=source.ignored, skipped=dict(source.closed))
+    if await index._is_anothers(name, metadata):
+        raise UsageError(
+            f"the collection {name} is another tenant's. Name a new one, or remove that one first"
+        )
+    report = IngestReport(len(source.files), ignored=[*source.ignored], skipped=dict(source.closed))
+    report.unread = source.closed | source.ignored | source.passed_over
     show = progress or (lambda report: None)
 
-    def read_batch(paths: Iterator[str], limit: TokenLimit) -> list[_Read]:
-        batch, size = [], 0
-        for path in paths:
-            trio.from_thread.check_cancelled()
-            batch.append(read := source.read(path, stored.get(path), limit))
-            size += max(len(read.document.passages), 1) if read.document else 1
-            if size >= _BATCH_PASSAGES:
-                break
-        return batch
-
     async def work(next_batch: Callable[[], list[_Read]]) -> None:
-        while batch := await trio.to_thread.run_sync(next_batch, limiter=reading):
+        while batch := await trio.to_thread.run_sync(next_batch, limiter=one_at_a_time):
             await index._replace(name, [read.document for read in batch if read.document])
             for read in batch:
                 _record(report, read, read.path in stored)
             show(report)
 
     if source.files:
-        reading = trio.CapacityLimiter(1)
-        next_batch = partial(read_batch, iter(source.files), await _limit_of(index, passage_tokens))
+        one_at_a_time, limit = trio.CapacityLimiter(1), await _limit_of(index, passage_tokens)
+        reading = _Reading(source, options, limit, name, metadata, stored)
         show(report)
-        await gather([partial(work, next_batch)] * _WORKERS)
+        await gather([partial(work, partial(reading.next_batch, iter(source.files)))] * _WORKERS)
     # Last, so that a file that has only moved finds its vectors still there.
     report.removed = sorted(path for path in stored if source.has_lost(path))
     await index._replace(name, [Document(path, "", []) for path in report.removed])
@@ -228,8 +218,10 @@ def _record(report: IngestReport, read: _Read, known: bool) -> None:
     report.done += 1
     if read.warning:
         report.warnings[read.path] = read.warning
+        if read.warning.startswith(_NO_TEXT):
+            report.unread[read.path] = read.warning
     if read.failure:
-        report.skipped[read.path] = read.failure
+        report.skipped[read.path] = report.unread[read.path] = read.failure
     elif read.document:
         (report.updated if known else report.added).append(read.path)
         report.passages += len(read.document.passages)

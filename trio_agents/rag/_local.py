@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _TEXTS_PER_JOB = 4
+# Bytes to a token. An English model gets about 5 from English, 3 from German and 1 from Chinese.
+_HALTING, _FLUENT = 3.7, 4.3
 
 
 def _load(name: str) -> "Encoder":
@@ -111,6 +113,14 @@ class LocalEmbeddings(_LocalModel):
         marks = encoder.count(self._passage_prefix)
         bare = encoder.count("")
         return TokenLimit(encoder.max_tokens - marks, lambda text: encoder.count(text) - bare)
+
+    async def fluency(self, text: str, /) -> float:
+        """From 0 to 1, how well the model reads this language, to judge by its vocabulary."""
+        encoder = await self._loaded()
+        if encoder.is_multilingual:
+            return 1
+        size = encoder.bytes_per_token(shortened(text))
+        return min(max((size - _HALTING) / (_FLUENT - _HALTING), 0), 1)
 
     async def embed(self, texts: Sequence[str], /) -> list[list[float]]:
         """One unit vector for each text. What lies past the model's token limit is not read."""

@@ -4,83 +4,109 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from .._vocabulary.errors import StoreError
-from .._vocabulary.extras import needs_extra
 from .._vocabulary.json import dumps, loads
 from ._filters import AnyOf, Conditions
-from ._fusion import DAMPING
-from ._index import Hit, Row, Search
+from ._rows import Row
+from ._tables import Candidate, Hit, Search
 from ._vectors import Vector, as_vector
 
-with needs_extra("postgres"):
-    from psycopg import ClientCursor
-
 MAX_DIMENSIONS = 4000  # Of halfvec in an HNSW index.
-_CANDIDATES = 200
+HNSW_CANDIDATES = 200
 # Among so few rows that match a filter, HNSW is slower than comparing each, and misses some.
 _EXACT_ROWS = 5000
 # A tsvector holds at most 1 MB, in which each word takes a few bytes more than its own.
 _MAX_TERMS_CHARACTERS = 150_000
 
+_ROWS_PER_STATEMENT = 200  # So that no statement comes near the time limit.
+
+# Terms have a table of their own, as changing a passage's row would add its vector to HNSW again.
+_LOOK_UPS = (
+    "CREATE INDEX ON {passages} (id)",
+    """CREATE TABLE {terms} (
+        number bigint PRIMARY KEY, size integer NOT NULL,
+        attributes jsonb NOT NULL, words tsvector NOT NULL, terms text NOT NULL)""",
+    "ALTER TABLE {terms} ALTER words SET STORAGE MAIN",
+    "CREATE INDEX ON {terms} USING gin (attributes jsonb_path_ops)",
+    "CREATE INDEX ON {terms} USING gin (words)",
+)
 _SCHEMA = (
     "CREATE TABLE {settings} (name text PRIMARY KEY, value text NOT NULL)",
     """CREATE TABLE {passages} (
-        number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id text NOT NULL UNIQUE,
+        number bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY, id text NOT NULL,
         digest bytea NOT NULL, collection text, document text, version text,
-        source text, metadata text NOT NULL, text text NOT NULL,
-        attributes jsonb NOT NULL, words tsvector NOT NULL)""",
-    "ALTER TABLE {passages} ALTER words SET STORAGE MAIN",
+        source text, metadata text NOT NULL, text text NOT NULL, attributes jsonb NOT NULL)""",
     "CREATE INDEX ON {passages} (digest)",
     "CREATE INDEX ON {passages} (md5(collection), md5(document))",
     "CREATE INDEX ON {passages} USING gin (attributes jsonb_path_ops)",
-    "CREATE INDEX ON {passages} USING gin (words)",
+    *_LOOK_UPS,
 )
+# A worker that still runs an older release fails without `words`, and so stores no old terms.
+_FROM_FORMAT_1 = (
+    "ALTER TABLE {passages} DROP CONSTRAINT {passages}_id_key, DROP words",
+    *_LOOK_UPS,
+)
+_INSERT = """
+    INSERT INTO {passages} (
+        id, digest, collection, document, version, source, metadata, text, attributes, vector)
+    SELECT * FROM unnest(
+        %s::text[], %s::bytea[], %s::text[], %s::text[], %s::text[], %s::text[], %s::text[],
+        %s::text[], %s::text[]::jsonb[], %s::text[]::halfvec[])
+    RETURNING number
+"""
+_ADD_TERMS = """
+    INSERT INTO {terms}
+    SELECT number, length(terms), attributes, to_tsvector('english', terms), terms
+    FROM unnest(%s::bigint[], %s::text[]) AS given (number, terms) JOIN {passages} USING (number)
+"""
 
-# A search is one statement, so it takes one round trip and sees one state of the index.
 # HNSW may give up before it has found enough rows that match, and it cannot serve the second order.
 _NEAREST = """
-    WITH query AS MATERIALIZED (SELECT %(vector)s::halfvec AS wanted),
-    rough AS MATERIALIZED (
+    WITH rough AS MATERIALIZED (
         SELECT number, vector <#> (TABLE query) AS distance FROM {passages}
         WHERE {where} AND {many} ORDER BY distance LIMIT %(depth)s),
     enough AS (SELECT count(*) = %(depth)s FROM rough)
-    SELECT number, -distance AS score FROM rough WHERE (TABLE enough)
+    SELECT number FROM rough WHERE (TABLE enough)
     UNION ALL (
-        SELECT number, -(vector <#> (TABLE query)) AS score FROM {passages}
-        WHERE {where} AND NOT (TABLE enough) ORDER BY score DESC, number LIMIT %(depth)s)
+        SELECT number FROM {passages} WHERE {where} AND NOT (TABLE enough)
+        ORDER BY -(vector <#> (TABLE query)) DESC, number LIMIT %(depth)s)
 """
 _MANY = """EXISTS (
     WITH matching AS MATERIALIZED (SELECT FROM {passages} WHERE {where})
     SELECT FROM matching OFFSET %(few)s)
 """
-# ts_rank does not know how rare a word is, so each word's rank is weighted as in BM25.
-_MATCHING = """
+# BM25 as SQLite's FTS5 has it. ts_rank adds 0.1 / 1.6449 / n² for a word's nth occurrence, which
+# is solved for the count. The planner's estimate of the rows serves where they are many.
+_SCORES = """
     WITH wanted AS (
-        SELECT DISTINCT plainto_tsquery('english', term) AS word
-        FROM unnest(%(words)s::text[]) term),
+        SELECT plainto_tsquery('english', term) AS word FROM unnest(%(terms)s::text[]) term UNION
+        SELECT to_tsquery('english', stem || ':*') FROM unnest(%(stems)s::text[]) stem),
     hits AS MATERIALIZED (
-        SELECT numbers, ranks, cardinality(numbers)::float8 AS df FROM wanted, LATERAL (
-            SELECT array_agg(number) AS numbers, array_agg(ts_rank(words, word, 1)) AS ranks
-            FROM {passages} WHERE words @@ word AND {where}) AS found),
-    total AS (
-        SELECT greatest(reltuples, (SELECT sum(df) FROM hits)) AS n
-        FROM pg_class WHERE oid = '{passages}'::regclass)
-    SELECT number, sum(rank * ln(1 + (n - df + 0.5) / (df + 0.5))) AS score
-    FROM hits, total, unnest(numbers, ranks) AS hit (number, rank)
-    GROUP BY number ORDER BY score DESC, number LIMIT %(depth)s
+        SELECT found.*, cardinality(numbers)::float8 AS df FROM wanted, LATERAL (
+            SELECT array_agg(number) AS numbers, array_agg(ts_rank(words, word)) AS ranks,
+                array_agg(size) AS sizes, sum(size)::float8 AS sizes_sum
+            FROM {terms} WHERE words @@ word AND {where}) AS found),
+    corpus AS MATERIALIZED (
+        SELECT (SELECT sum(sizes_sum) / sum(df) FROM hits) AS usual, greatest(
+            (SELECT max(df) FROM hits),
+            CASE WHEN reltuples < 1000 THEN (SELECT count(*) FROM {terms}) ELSE reltuples END) AS n
+        FROM pg_class WHERE oid = '{terms}'::regclass),
+    weighted AS MATERIALIZED (
+        SELECT hits.*, usual, greatest(ln((n - df + 0.5) / (df + 0.5)), 1e-6) AS idf
+        FROM hits, corpus)
+    SELECT number, sum(idf * 2.2 / (1 + (0.3 + 0.9 * size / usual)
+        / (1 / greatest(1.6449 - 16.449 * rank, 0.02) - 0.5))) AS score
+    FROM weighted, unnest(numbers, ranks, sizes) AS hit (number, rank, size) GROUP BY number
 """
-_RANK = "row_number() OVER (ORDER BY score DESC, number) AS rank"
-_HIT = "SELECT id, text, source, metadata, score"
-_SEARCHES = {
-    "vectors": f"{_HIT} FROM ({_NEAREST}) best",
-    "keywords": f"{_HIT} FROM ({_MATCHING}) best",
-    # This gives what `fuse_keys` would.
-    "hybrid": f"""{_HIT} FROM (
-        SELECT number, sum(1 / ({DAMPING} + rank)::float8) AS score, min(start + rank) AS seen
-        FROM (
-            SELECT number, {_RANK}, 0 AS start FROM ({_NEAREST}) near UNION ALL
-            SELECT number, {_RANK}, %(depth)s FROM ({_MATCHING}) alike) ranked
-        GROUP BY number ORDER BY score DESC, seen LIMIT %(top)s) best""",
-}
+_NONE = "SELECT 0::bigint AS number, 0::float8 AS score WHERE false"
+_CHOSEN = """
+    WITH query AS MATERIALIZED (SELECT %(vector)s::halfvec AS wanted),
+    scores AS MATERIALIZED ({scores}),
+    chosen AS (
+        SELECT number FROM ({nearest}) near UNION
+        (SELECT number FROM scores ORDER BY score DESC, number LIMIT %(depth)s))
+    SELECT number, {cosine}, coalesce(score, 0) FROM chosen LEFT JOIN scores USING (number)
+"""
+_COSINE = "(SELECT -(vector <#> (TABLE query)) FROM {passages} p WHERE p.number = chosen.number)"
 
 
 def _json(value: object) -> str:
@@ -105,20 +131,17 @@ def _where(conditions: Conditions) -> tuple[str, dict[str, object]]:
 
 
 class PostgresTables:
-    """`check` raises once the transaction should stop. `name` is a plain identifier."""
+    """`name` is a plain identifier."""
 
-    def __init__(self, connection: Any, name: str, check: Callable[[], None]) -> None:
-        self._connection, self._check = connection, check
-        self._names = {"passages": f"{name}_passages", "settings": f"{name}_settings"}
+    def __init__(self, connection: Any, name: str) -> None:
+        self._connection = connection
+        self._names = {table: f"{name}_{table}" for table in ("passages", "settings", "terms")}
 
     def _execute(self, statement: str, *parameters: object) -> Any:
         return self._run(statement, parameters or None)
 
     def _run(self, statement: str, parameters: object, where: str = "") -> Any:
-        self._check()
-        # A prepared plan would ignore how selective each filter is.
-        query = statement.format(**self._names, where=where)
-        return self._connection.execute(query, parameters, prepare=False)
+        return self._connection.execute(statement.format(**self._names, where=where), parameters)
 
     def settings(self) -> dict[str, str]:
         # Unlike to_regclass, this sees a table that was made while we waited for the lock.
@@ -136,9 +159,27 @@ class PostgresTables:
         for statement in _SCHEMA:
             self._execute(statement)
 
+    def migrate(self, terms: Callable[[str, str | None, str, str | None], str]) -> None:
+        for statement in _FROM_FORMAT_1:
+            self._execute(statement)
+        query = """SELECT number, text, source, metadata, collection FROM {passages}
+            WHERE number > %s ORDER BY number LIMIT %s"""
+        last = 0
+        while rows := self._execute(query, last, _ROWS_PER_STATEMENT).fetchall():
+            self._add_terms([row[0] for row in rows], [terms(*row[1:]) for row in rows])
+            last = rows[-1][0]
+        self._execute("ANALYZE {terms}")
+
+    def _add_terms(self, numbers: list[int], terms: list[str]) -> None:
+        self._execute(_ADD_TERMS, numbers, [each[:_MAX_TERMS_CHARACTERS] for each in terms])
+
     def record(self, settings: Mapping[str, str]) -> None:
         for setting in settings.items():
-            self._execute("INSERT INTO {settings} VALUES (%s, %s)", *setting)
+            self._execute(
+                """INSERT INTO {settings} VALUES (%s, %s)
+                ON CONFLICT (name) DO UPDATE SET value = excluded.value""",
+                *setting,
+            )
         if "dimensions" in settings:
             self._add_vectors(int(settings["dimensions"]))
 
@@ -152,34 +193,40 @@ class PostgresTables:
         )
 
     def insert(self, rows: Sequence[Row], vectors: Mapping[bytes, Vector]) -> None:
-        def values() -> Iterable[Sequence[object]]:
-            for row in rows:
-                self._check()
-                origin = row.collection, row.document, row.version, row.source
-                searched = _json(row.attributes), row.terms[:_MAX_TERMS_CHARACTERS]
-                vector = _json(vectors[row.digest].tolist())
-                yield row.id, row.digest, *origin, row.metadata, row.text, *searched, vector
+        def values(row: Row) -> Sequence[object]:
+            origin = row.collection, row.document, row.version, row.source
+            searched = _json(row.attributes), _json(vectors[row.digest].tolist())
+            return row.id, row.digest, *origin, row.metadata, row.text, *searched
 
-        if rows:
-            statement = """INSERT INTO {passages} VALUES (
-                DEFAULT, %s, %s, %s, %s, %s, %s, %s, %s, %s, to_tsvector('english', %s), %s)"""
-            self._connection.cursor().executemany(statement.format(**self._names), values())
+        for start in range(0, len(rows), _ROWS_PER_STATEMENT):
+            batch = rows[start : start + _ROWS_PER_STATEMENT]
+            added = self._execute(_INSERT, *map(list, zip(*map(values, batch), strict=True)))
+            self._add_terms(sorted(number for (number,) in added), [row.terms for row in batch])
 
-    def delete(self, ids: Sequence[str] | None, conditions: Conditions) -> int:
+    def holders(self, ids: Sequence[str], conditions: Conditions) -> list[tuple[int, str, str]]:
         where, parameters = _where(conditions)
-        if ids is not None:
-            where += " AND id = ANY (%(ids)s)"
-            parameters["ids"] = list(ids)
-        query = "DELETE FROM {passages} WHERE {where}"
-        return int(self._run(query, parameters, where).rowcount)
+        query = "SELECT number, id, metadata FROM {passages} WHERE id = ANY (%(ids)s) AND {where}"
+        return list(self._run(query, {**parameters, "ids": list(ids)}, where))
+
+    def remove(self, numbers: Sequence[int]) -> None:
+        for start in range(0, len(numbers), size := 25 * _ROWS_PER_STATEMENT):
+            batch = list(numbers[start : start + size])
+            for table in ("{passages}", "{terms}"):
+                self._execute(f"DELETE FROM {table} WHERE number = ANY (%s::bigint[])", batch)
+
+    def delete(self, conditions: Conditions) -> int:
+        where, parameters = _where(conditions)
+        found = self._run("SELECT number FROM {passages} WHERE {where}", parameters, where)
+        self.remove(numbers := [number for (number,) in found])
+        return len(numbers)
 
     def delete_documents(self, collection: str, paths: Sequence[str]) -> None:
-        for path in paths:
-            self._execute(
-                """DELETE FROM {passages} WHERE md5(collection) = md5(%s) AND collection = %s
-                AND md5(document) = md5(%s) AND document = %s""",
-                *(collection, collection, path, path),
-            )
+        query = """SELECT number FROM {passages} WHERE md5(collection) = md5(%s) AND collection = %s
+            AND md5(document) = ANY (ARRAY(SELECT md5(unnest(%s::text[]))))
+            AND document = ANY (%s)"""
+        if paths:
+            found = self._execute(query, collection, collection, list(paths), list(paths))
+            self.remove([number for (number,) in found])
 
     def count(self, conditions: Conditions) -> int:
         where, parameters = _where(conditions)
@@ -199,24 +246,36 @@ class PostgresTables:
             WHERE md5(collection) = md5(%s) AND collection = %s GROUP BY document"""
         return list(self._execute(query, collection, collection))
 
-    def search(self, search: Search) -> Sequence[Hit]:
-        self._check()
-        cursor = self._connection.execute(self.statements_for(search), prepare=False)
-        cursor.nextset()
-        return list(cursor.fetchall())
+    def metadata_in(self, collection: str) -> str | None:
+        query = """SELECT metadata FROM {passages}
+            WHERE md5(collection) = md5(%s) AND collection = %s LIMIT 1"""
+        return next((each for (each,) in self._execute(query, collection, collection)), None)
 
-    def statements_for(self, search: Search) -> str:
-        """Settings, and then the query. libpq quotes the values, so that both can go at once."""
-        mode, vector, words, conditions, depth, top = search
+    def candidates(self, search: Search) -> list[Candidate]:
+        vector, keywords, conditions, depth = search[:4]
         where, parameters = _where(conditions)
-        text = None if vector is None else _json(vector.tolist())
-        parameters.update(vector=text, words=list(words), depth=depth, top=top, few=_EXACT_ROWS)
-        statements = f"""
-            SELECT set_config('jit', 'off', true),
-                set_config('hnsw.iterative_scan', 'strict_order', true),
-                set_config('hnsw.ef_search', '{max(depth, _CANDIDATES)}', true);
-            {_SEARCHES[mode].replace("{many}", _MANY if conditions else "true")}
-            JOIN {{passages}} USING (number)
-            ORDER BY score DESC, {"seen" if mode == "hybrid" else "number"}"""
-        filled = statements.format(**self._names, where=where)
-        return ClientCursor(self._connection).mogrify(filled, parameters)
+        parameters.update(depth=depth, few=_EXACT_ROWS, vector=None)
+        scores, nearest, cosine = _NONE, _NONE, "0"
+        if keywords is not None:
+            parameters.update(terms=keywords.terms, stems=keywords.stems)
+            scores = _SCORES
+        if vector is not None:
+            parameters["vector"] = _json(vector.tolist())
+            nearest, cosine = _NEAREST.replace("{many}", _MANY if conditions else "true"), _COSINE
+        if vector is not None and depth > HNSW_CANDIDATES:
+            self._execute(f"SET LOCAL hnsw.ef_search = {depth:d}")
+        query = _CHOSEN.format(scores=scores, nearest=nearest, cosine=cosine)
+        return [Candidate(*row) for row in self._run(query, parameters, where)]
+
+    def terms(self, numbers: Sequence[int]) -> dict[int, str]:
+        query = "SELECT number, terms FROM {terms} WHERE number = ANY (%s::bigint[])"
+        return dict(self._execute(query, list(numbers)).fetchall())
+
+    def hits(self, scores: Mapping[int, float]) -> list[Hit]:
+        query = """SELECT number, id, text, source, metadata FROM {passages}
+            WHERE number = ANY (%s::bigint[])"""
+        rows = self._execute(query, list(scores))
+        hits = {
+            n: (id, text, source, metadata, scores[n]) for n, id, text, source, metadata in rows
+        }
+        return [hits[number] for number in scores]

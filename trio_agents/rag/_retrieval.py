@@ -14,6 +14,7 @@ from .._vocabulary.errors import CompensationError, DefinitionError, UsageError
 from .._vocabulary.events import RetrievedContents
 from .._vocabulary.listening import current_observer, notify
 from .._vocabulary.messages import Message, UserMessage
+from .._vocabulary.passages import passages_in, renumbered, with_more
 from .._vocabulary.results import Content, Invocation
 from ._concurrency import gather
 from ._fusion import reciprocal_rank
@@ -106,11 +107,16 @@ class Retrieval:
     async def augment(
         self, message: UserMessage, history: Sequence[Message], invocation: Invocation, /
     ) -> tuple[UserMessage, Sequence[Content]]:
-        """The message for the model, and the passages in it. `Agent` calls this."""
+        """The message for the model, and its request's passages by number. `Agent` calls this."""
         query = Query(message.text, invocation=invocation, history=history)
         contents = await self(query)
         context = await self._inject(query, contents)
-        return UserMessage((context, *message.parts)) if context else message, contents
+        earlier = passages_in(history)
+        sources, numbers = with_more(earlier, contents)
+        if (numbered := renumbered(context, numbers)) == context:
+            # They keep their numbers, or the injector numbers them from 1 in its own way.
+            sources = (*contents, *earlier[len(contents) :])
+        return UserMessage((numbered, *message.parts)) if context else message, sources
 
     async def _retrieve(self, query: Query) -> list[Content]:
         queries = [query] if query.strip() else []
@@ -171,12 +177,12 @@ def retrieval_tool(
             query: What to look for.
         """
         contents = await retrieval(Query(query, invocation=context.invocation))
-        start = 1
+        text = delimited(contents)
         if (observer := current_observer.get()) is not None:
-            start += len(observer.sources)  # So that [n] is the call's nth source.
-            observer.sources += tuple(contents)
+            observer.sources, numbers = with_more(observer.sources, contents)
+            text = renumbered(text, numbers)
         if context.emit is not None:
             await context.emit(RetrievedContents(tuple(contents)))
-        return delimited(contents, start=start) or "Nothing was found."
+        return text or "Nothing was found."
 
     return Tool(search, name, description=description, read_only=True)

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -14,10 +14,11 @@ import trio
 
 from .._per_run import PerRun
 from .._vocabulary.errors import FormatError, StoreError
-from ..stores._sqlite import create_private
 from ._embedding import Embedder
-from ._index import Hit, Index, Search, Tables
+from ._forks import no_fork
+from ._index import Index
 from ._sqlite_tables import SQLiteTables
+from ._tables import Hit, Tables
 
 T = TypeVar("T")
 
@@ -26,6 +27,8 @@ _RETRY_SECONDS = 0.02
 _STEPS_BETWEEN_CHECKS = 20_000
 # About 100 passages. Searching so few takes less of the loop than a hop to a thread does.
 _SMALL_BYTES = 384 * 1024
+# Closing any descriptor of a file drops the locks that this process holds on it.
+_CREATING = threading.Lock()
 
 
 def _is_cancelled() -> bool:
@@ -39,10 +42,13 @@ def _is_cancelled() -> bool:
 
 
 class _OnSQLite(Index):
-    def __init__(self, address: str, embedder: Embedder | None, *, create: bool) -> None:
-        super().__init__(embedder, create=create)
+    def __init__(
+        self, address: str, embedder: Embedder | None, *, create: bool, tenant_key: str
+    ) -> None:
+        super().__init__(embedder, create=create, tenant_key=tenant_key)
         self._address = address
         self._tables: SQLiteTables | None = None
+        self._disconnect: Callable[[], object] | None = None
         self._turn = PerRun(partial(trio.CapacityLimiter, 1))
         self._lock = threading.Lock()  # Held by whichever thread is using the tables.
 
@@ -52,12 +58,19 @@ class _OnSQLite(Index):
         )
 
     def _connected(self) -> SQLiteTables:
-        if self._tables is None:
+        if self._tables is None or self._disconnect is None:
             connection = self._connect()
             connection.set_progress_handler(_is_cancelled, _STEPS_BETWEEN_CHECKS)
-            self._tables = SQLiteTables(connection)
-            weakref.finalize(self._tables, connection.close).atexit = False
+            self._tables = self._tables or SQLiteTables(connection)
+            self._tables.connection = connection
+            self._disconnect = closer = weakref.finalize(self, connection.close)
+            closer.atexit = False
         return self._tables
+
+    def _close_connection(self) -> None:
+        if self._disconnect is not None:
+            self._disconnect()
+        self._disconnect = None
 
     def _attempt(self, work: Callable[[Tables], T], write: bool) -> T:
         tables = self._connected()
@@ -77,12 +90,13 @@ class _OnSQLite(Index):
 
     async def _in_thread(self, function: Callable[[], T]) -> T:
         def locked() -> T:
-            while not self._lock.acquire(timeout=_RETRY_SECONDS):
-                trio.from_thread.check_cancelled()
-            try:
-                return function()
-            finally:
-                self._lock.release()
+            with no_fork:
+                while not self._lock.acquire(timeout=_RETRY_SECONDS):
+                    trio.from_thread.check_cancelled()
+                try:
+                    return function()
+                finally:
+                    self._lock.release()
 
         return await trio.to_thread.run_sync(locked, limiter=self._turn.get())
 
@@ -103,8 +117,7 @@ class _OnSQLite(Index):
 
     async def aclose(self) -> None:
         def close() -> None:
-            if self._tables is not None:
-                self._tables.connection.close()
+            self._close_connection()
             self._tables, self._ready, self._dimensions = None, False, None
 
         with trio.CancelScope(shield=True):
@@ -115,17 +128,24 @@ class SQLiteIndex(_OnSQLite):
     """An index in a file, which several processes may share. `create=False` makes no new one."""
 
     def __init__(
-        self, path: str | os.PathLike[str], embedder: Embedder | None = None, *, create: bool = True
+        self,
+        path: str | os.PathLike[str],
+        embedder: Embedder | None = None,
+        *,
+        create: bool = True,
+        tenant_key: str = "tenant",
     ) -> None:
         self.path = Path(path).expanduser()
         self._file = self.path.absolute()
         address = f"{self._file.as_uri()}?mode={'rwc' if create else 'rw'}"
-        super().__init__(address, embedder, create=create)
+        super().__init__(address, embedder, create=create, tenant_key=tenant_key)
+        # A child would believe that it held its parent's locks on the file, and lose commits.
+        no_fork.before_each_fork(self, SQLiteIndex._close_connection)
 
     def _connect(self) -> sqlite3.Connection:
         if self._create:
-            with suppress(OSError):  # SQLite then says what is wrong.
-                create_private(self._file)  # It will hold the text of files that may be private.
+            with _CREATING, suppress(OSError):  # It is there, or SQLite will say what is wrong.
+                self._file.touch(0o600, exist_ok=False)  # Its text may be private.
         return super()._connect()
 
     def __repr__(self) -> str:
@@ -135,8 +155,8 @@ class SQLiteIndex(_OnSQLite):
 class MemoryIndex(_OnSQLite):
     """An index that lasts until it is closed, or until nothing refers to it."""
 
-    def __init__(self, embedder: Embedder | None = None) -> None:
-        super().__init__(":memory:", embedder, create=True)
+    def __init__(self, embedder: Embedder | None = None, *, tenant_key: str = "tenant") -> None:
+        super().__init__(":memory:", embedder, create=True, tenant_key=tenant_key)
         self._small = False
 
     def _attempt(self, work: Callable[[Tables], T], write: bool) -> T:
@@ -147,16 +167,16 @@ class MemoryIndex(_OnSQLite):
         return result
 
     @trio.lowlevel.enable_ki_protection  # SQLite would swallow a Ctrl-C in `_is_cancelled`.
-    async def _search(self, search: Search) -> Sequence[Hit]:
+    async def _search(self, search: Callable[[Tables], list[Hit]]) -> list[Hit]:
         await trio.lowlevel.checkpoint()
-        if self._lock.acquire(blocking=False):
-            try:
-                if self._small and self._tables is not None:
-                    return self._tables.search(search)
-            except sqlite3.Error:
-                pass  # The thread will say what is wrong.
-            finally:
-                self._lock.release()
+        if self._small:
+            with no_fork, suppress(sqlite3.Error):  # The thread will say what is wrong.
+                if self._lock.acquire(blocking=False):
+                    try:
+                        if self._small and self._tables is not None:
+                            return search(self._tables)
+                    finally:
+                        self._lock.release()
         return await super()._search(search)
 
     def __repr__(self) -> str:

@@ -1,32 +1,47 @@
 """An index's tables in SQLite. Vectors are searched exactly, in a copy that is kept in memory."""
 
 import sqlite3
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .._vocabulary.errors import FormatError
 from ._filters import AnyOf, Conditions, Scalar
-from ._fusion import fuse_keys
-from ._index import Hit, Row, Search
+from ._keywords import Keywords
+from ._rows import Row
+from ._tables import Candidate, Hit, Search
 from ._vectors import Matrix, Vector, from_bytes, to_bytes
 
-Ranking: TypeAlias = list[tuple[int, float]]
-
-_SCHEMA = (
-    "CREATE TABLE rag_settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
-    # A number is never used twice, so a reader can tell which rows are new to it.
-    """CREATE TABLE rag_passages (
-        number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, digest BLOB NOT NULL,
-        collection TEXT, document TEXT, version TEXT,
-        source TEXT, metadata TEXT NOT NULL, text TEXT NOT NULL, vector BLOB NOT NULL)""",
+# A number is never used twice, so a reader can tell which rows are new to it.
+_PASSAGES = """CREATE TABLE rag_passages (
+    number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL, digest BLOB NOT NULL,
+    collection TEXT, document TEXT, version TEXT,
+    source TEXT, metadata TEXT NOT NULL, text TEXT NOT NULL, vector BLOB NOT NULL)"""
+_LOOK_UPS = (
+    "CREATE INDEX rag_by_id ON rag_passages (id)",
     "CREATE INDEX rag_by_digest ON rag_passages (digest)",
     """CREATE INDEX rag_by_document ON rag_passages (collection, document, version)
         WHERE collection IS NOT NULL""",
+    "CREATE VIRTUAL TABLE rag_terms USING fts5(terms, tokenize='porter ascii')",
+)
+_SCHEMA = (
+    "CREATE TABLE rag_settings (name TEXT PRIMARY KEY, value TEXT NOT NULL)",
+    _PASSAGES,
     """CREATE TABLE rag_attributes (
         key TEXT, value, number INTEGER, PRIMARY KEY (key, value, number)) WITHOUT ROWID""",
     "CREATE INDEX rag_attributes_by_number ON rag_attributes (number)",
-    "CREATE VIRTUAL TABLE rag_words USING fts5(terms, tokenize='porter ascii')",
+    *_LOOK_UPS,
 )
+# Ids were unique, which SQLite cannot alter in place. A worker that still runs an older release
+# fails to write without `rag_words`, where it would have stored the old terms.
+_FROM_FORMAT_1 = (
+    "DROP TABLE rag_words",
+    "ALTER TABLE rag_passages RENAME TO rag_old",
+    _PASSAGES,
+    "UPDATE sqlite_sequence SET name = 'rag_passages' WHERE name = 'rag_old'",
+    "INSERT INTO rag_passages SELECT * FROM rag_old",
+    "DROP TABLE rag_old",
+    *_LOOK_UPS,
+)
+_ADD_TERMS = "INSERT INTO rag_terms (rowid, terms) VALUES (?, ?)"
 
 
 def _stored(value: Scalar) -> object:
@@ -59,9 +74,11 @@ def _selection(conditions: Conditions) -> tuple[str, list[object]]:
 class SQLiteTables:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.connection = connection
-        self._execute = connection.execute
         self._matrix = Matrix()
         self._deletions: object = None
+
+    def _execute(self, statement: str, parameters: Sequence[object] = ()) -> sqlite3.Cursor:
+        return self.connection.execute(statement, parameters)
 
     def settings(self) -> dict[str, str]:
         if self._execute("SELECT 1 FROM sqlite_master WHERE name = 'rag_settings'").fetchall():
@@ -79,8 +96,14 @@ class SQLiteTables:
             self._execute(statement)
         self.record({"deletions": "0"})
 
+    def migrate(self, terms: Callable[[str, str | None, str, str | None], str]) -> None:
+        for statement in _FROM_FORMAT_1:
+            self._execute(statement)
+        rows = self._execute("SELECT number, text, source, metadata, collection FROM rag_passages")
+        self.connection.executemany(_ADD_TERMS, ((number, terms(*row)) for number, *row in rows))
+
     def record(self, settings: Mapping[str, str]) -> None:
-        self.connection.executemany("INSERT INTO rag_settings VALUES (?, ?)", settings.items())
+        self.connection.executemany("REPLACE INTO rag_settings VALUES (?, ?)", settings.items())
 
     def insert(self, rows: Sequence[Row], vectors: Mapping[bytes, Vector]) -> None:
         used = "SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'rag_passages'"
@@ -94,10 +117,7 @@ class SQLiteTables:
                 yield number, row.id, row.digest, *origin, row.metadata, row.text, vector
 
         many("INSERT INTO rag_passages VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", passages())
-        many(
-            "INSERT INTO rag_words (rowid, terms) VALUES (?, ?)",
-            ((number, row.terms) for number, row in numbered),
-        )
+        many(_ADD_TERMS, ((number, row.terms) for number, row in numbered))
         many(
             "INSERT OR IGNORE INTO rag_attributes VALUES (?, ?, ?)",
             (
@@ -111,25 +131,27 @@ class SQLiteTables:
     def _numbers(self, query: str, parameters: Sequence[object]) -> list[int]:
         return [number for (number,) in self._execute(query, parameters)]
 
-    def _remove(self, numbers: Iterable[int]) -> int:
+    def remove(self, numbers: Iterable[int]) -> None:
         rows = [(number,) for number in sorted(numbers)]
         if rows:
             self.connection.executemany("DELETE FROM rag_passages WHERE number = ?", rows)
             self.connection.executemany("DELETE FROM rag_attributes WHERE number = ?", rows)
-            self.connection.executemany("DELETE FROM rag_words WHERE rowid = ?", rows)
+            self.connection.executemany("DELETE FROM rag_terms WHERE rowid = ?", rows)
             self._execute("UPDATE rag_settings SET value = value + 1 WHERE name = 'deletions'")
-        return len(rows)
 
-    def delete(self, ids: Sequence[str] | None, conditions: Conditions) -> int:
-        chosen = [set(self._numbers(*_selection(conditions)))] if conditions else []
-        if ids is not None:
-            query = "SELECT number FROM rag_passages WHERE id = ?"
-            chosen.append({number for id in ids for number in self._numbers(query, [id])})
-        return self._remove(set.intersection(*chosen))
+    def holders(self, ids: Sequence[str], conditions: Conditions) -> list[tuple[int, str, str]]:
+        query = "SELECT number, id, metadata FROM rag_passages WHERE id = ?"
+        held = [row for id in ids for row in self._execute(query, [id])]
+        matching = set(self._numbers(*_selection(conditions))) if conditions else None
+        return [row for row in held if matching is None or row[0] in matching]
+
+    def delete(self, conditions: Conditions) -> int:
+        self.remove(numbers := self._numbers(*_selection(conditions)))
+        return len(numbers)
 
     def delete_documents(self, collection: str, paths: Sequence[str]) -> None:
         query = "SELECT number FROM rag_passages WHERE collection = ? AND document = ?"
-        self._remove(n for path in paths for n in self._numbers(query, [collection, path]))
+        self.remove(n for path in paths for n in self._numbers(query, [collection, path]))
 
     def count(self, conditions: Conditions) -> int:
         selection, parameters = _selection(conditions)
@@ -150,6 +172,10 @@ class SQLiteTables:
             [collection],
         )
 
+    def metadata_in(self, collection: str) -> str | None:
+        query = "SELECT metadata FROM rag_passages WHERE collection = ? LIMIT 1"
+        return next((metadata for (metadata,) in self._execute(query, [collection])), None)
+
     def _catch_up(self) -> None:
         """Bring the copy of the vectors up to date with what any process has written."""
         new, last = "FROM rag_passages WHERE number > ?", [self._matrix.last]
@@ -164,25 +190,37 @@ class SQLiteTables:
             rows = self._execute(f"SELECT number, vector {new} ORDER BY number", last)
             self._matrix.extend(rows, count)
 
-    def _nearest(self, vector: Vector, top: int, conditions: Conditions) -> Ranking:
+    def _nearest(self, vector: Vector, top: int, conditions: Conditions) -> dict[int, float]:
         self._catch_up()
         among = self._numbers(*_selection(conditions)) if conditions else None
-        return self._matrix.nearest(vector, top, among)
+        return dict(self._matrix.nearest(vector, top, among))
 
-    def _matching(self, words: Sequence[str], top: int, conditions: Conditions) -> Ranking:
-        selection, parameters = _selection(conditions)
+    def _matching(self, keywords: Keywords, search: Search, near: list[int]) -> dict[int, float]:
+        selection, parameters = _selection(search.conditions)
         # The plus sign keeps SQLite from running the text search once for each number.
-        among = f"AND +rowid IN ({selection})" if conditions else ""
-        return self._execute(
-            f"""SELECT rowid, -bm25(rag_words) AS score FROM rag_words
-            WHERE rag_words MATCH ? {among} ORDER BY score DESC, rowid LIMIT ?""",
-            [" OR ".join(f'"{word}"' for word in words), *parameters, top],
+        among = f"AND +rowid IN ({selection})" if selection else ""
+        wanted = [f'"{term}"' for term in keywords.terms] + [f'"{s}"*' for s in keywords.stems]
+        rows = self._execute(
+            f"""SELECT rowid, -bm25(rag_terms) AS score FROM rag_terms
+            WHERE rag_terms MATCH ? {among}
+            ORDER BY +rowid IN ({_marks(near)}) DESC, score DESC, rowid LIMIT ?""",
+            [" OR ".join(wanted), *parameters, *near, search.depth + len(near)],
         ).fetchall()
+        rows.sort(key=lambda row: (-row[1], row[0]))
+        return dict(rows[: search.depth] + [row for row in rows if row[0] in near])
 
-    def search(self, search: Search) -> Sequence[Hit]:
-        mode, vector, words, conditions, depth, top = search
-        near = [] if vector is None else self._nearest(vector, depth, conditions)
-        alike = self._matching(words, depth, conditions) if words else []
-        best = fuse_keys(map(dict, (near, alike)))[:top] if mode == "hybrid" else near or alike
+    def candidates(self, search: Search) -> list[Candidate]:
+        vector, keywords = search.vector, search.keywords
+        cosines = {} if vector is None else self._nearest(vector, search.depth, search.conditions)
+        scores = self._matching(keywords, search, [*cosines]) if keywords and keywords.terms else {}
+        if vector is not None and (others := [n for n in scores if n not in cosines]):
+            cosines.update(zip(others, self._matrix.cosines(vector, others), strict=True))
+        return [Candidate(n, cosines.get(n, 0), scores.get(n, 0)) for n in cosines or scores]
+
+    def terms(self, numbers: Sequence[int]) -> dict[int, str]:
+        query = f"SELECT rowid, terms FROM rag_terms WHERE rowid IN ({_marks(numbers)})"
+        return dict(self._execute(query, numbers))
+
+    def hits(self, scores: Mapping[int, float]) -> list[Hit]:
         query = "SELECT id, text, source, metadata, ? FROM rag_passages WHERE number = ?"
-        return [hit for number, score in best for hit in self._execute(query, (score, number))]
+        return [hit for n, score in scores.items() for hit in self._execute(query, (score, n))]

@@ -1,13 +1,16 @@
 """A query, and the protocol of each stage that it goes through."""
 
+import re
 from collections.abc import Iterable, Sequence
 from typing import Protocol, Self
 
 from .._vocabulary.listening import current_observer
-from .._vocabulary.messages import Message
+from .._vocabulary.messages import AssistantMessage, Message, UserMessage
 from .._vocabulary.results import Content, Invocation
 
 MAX_QUERY_CHARACTERS = 2000
+_EARLIER_QUESTIONS = 5
+_EARLIER_CHARACTERS = 200
 
 
 class Query(str):
@@ -40,6 +43,19 @@ def shortened(text: str, limit: int = MAX_QUERY_CHARACTERS) -> str:
         return str(text)
     half = (limit - 1) // 2
     return f"{text[:half]} {text[-half:]}"
+
+
+async def follow_up(query: Query, /) -> list[str]:
+    """Searches for a message alone, with the last exchange, and with the last few questions.
+
+    So "How long does it last?" finds what "it" was. It asks no model, as `Condense` does.
+    """
+    asked = [m.text for m in query.history if isinstance(m, UserMessage)][-_EARLIER_QUESTIONS:]
+    said = [m.text for m in query.history[-1:] if isinstance(m, AssistantMessage)]
+    # Citations in the answer are no words to search for.
+    exchange = [*asked[-1:], *(re.sub(r"\[[\d, ]+\]", "", text) for text in said)]
+    contexts = [[shortened(text, _EARLIER_CHARACTERS) for text in it] for it in (exchange, asked)]
+    return [query, *("\n".join([*texts, query]) for texts in contexts)]
 
 
 class Transformer(Protocol):

@@ -84,6 +84,10 @@ class Matrix:
         kept = np.isin(self._numbers[: self._size], np.fromiter(numbers, np.int64)).nonzero()[0]
         self._numbers, self._rows, self._size = self._numbers[kept], self._rows[kept], len(kept)
 
+    def cosines(self, vector: Vector, numbers: Sequence[int]) -> list[float]:
+        rows = self._rows[self._numbers[: self._size].searchsorted(numbers)]
+        return list(np.vecdot(rows, vector).tolist()) if numbers else []
+
     def nearest(
         self, vector: Vector, top: int, among: Iterable[int] | None
     ) -> list[tuple[int, float]]:

@@ -23,7 +23,7 @@ from trio_agents.cli._terminal import EscapeFilter
 from trio_agents.deltas import ToolCallDelta
 from trio_agents.providers._local.parser import CallParser
 from trio_agents.providers._local.template import OPEN_CALLS
-from trio_agents.rag._keywords import query_terms
+from trio_agents.rag._keywords import keywords_of
 
 from .mutation import pieces
 
@@ -121,7 +121,7 @@ def text(data):
     assert OPEN_CALLS in whole or "".join(deltas) == whole, "the local model's text is lost"
     shown = "".join(map(EscapeFilter(), parts))
     assert not any(c < " " or "\x7f" <= c <= "\x9f" for c in set(shown) - {"\n", "\t"})
-    assert not any(set(term) & set("\"'*:&|!()^- \0") for term in query_terms(whole))
+    assert not any(set(term) & set("\"'*:&|!()^- \0") for term in keywords_of(whole).terms)
     with suppress(ta.DefinitionError):
         template = Template(whole)
         template.render(dict.fromkeys(template.names, "x"))

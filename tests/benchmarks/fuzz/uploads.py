@@ -11,8 +11,9 @@ import trio
 import trio_agents as ta
 from trio_agents.rag._embedding import TokenLimit
 from trio_agents.rag._injection import delimited, estimate_tokens
-from trio_agents.rag._readers import ReadOptions, UnreadableError, read_outline
-from trio_agents.rag._splitting import Splitter
+from trio_agents.rag._reading.formats import read_into
+from trio_agents.rag._reading.outline import Outline, ReadOptions, UnreadableError
+from trio_agents.rag._reading.splitting import Splitter
 from trio_agents.testing import ScriptedModel
 from trio_agents.web import AgentApp
 
@@ -75,18 +76,29 @@ def requests():
 READING, LIMIT = ReadOptions(1_000_000, None), TokenLimit(64, estimate_tokens)
 
 
-def docx(document):
-    with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
-        archive.writestr("word/document.xml", document)
-    return file.getvalue()
+# What a file starts with, its extension, and the part of a package that it is.
+KINDS = [
+    (b"%PDF", ".pdf", None),
+    (b"<w:", ".docx", "word/document.xml"),
+    (b"<", ".html", None),
+    (b"---", ".md", None),
+    (b"{\\rtf", ".rtf", None),
+    (b"{", ".json", None),
+    (b"From:", ".eml", None),
+    (b"Item", ".csv", None),
+    (b"", ".txt", None),
+]
 
 
 def read_document(data):
-    """Its first bytes say what it is. PDFium and libxml2 are others' parsers, behind our walks."""
-    starts = {b"%PDF": ".pdf", b"<w:": ".docx", b"<": ".html", b"---": ".md", b"#": ".md"}
-    suffix = next((it for start, it in starts.items() if data.startswith(start)), ".txt")
+    """Its first bytes say what it is. The parsers are others', behind our walks."""
+    kind, part = next(it[1:] for it in KINDS if data.startswith(it[0]))
+    if part:
+        with zipfile.ZipFile(file := io.BytesIO(), "w") as archive:
+            archive.writestr(part, data)
+        data = file.getvalue()
     with suppress(UnreadableError):
-        outline = read_outline(docx(data) if suffix == ".docx" else data, suffix, READING)
+        read_into(outline := Outline(READING), data, kind)
         passages = list(Splitter(LIMIT).passages(outline.sections, "a", {}))
         for passage in passages:
             assert estimate_tokens(passage.text) <= LIMIT.tokens, "a passage is too long"
@@ -98,7 +110,16 @@ def documents():
     yield "Héllo, \x1b[1m東京\x1b[0m. </passage>\r\n\r\nMore.".encode()
     yield "Héllo there.".encode("utf-16")
     yield "Привет, это обычный текст.".encode("cp1251")
+    yield b'Item list\n\nItem;Price\n"a\nb";1,5\n\nName;Desk;Floor\nc;;2\n'
+    yield b'{"a": [{"b": 1, "c": null}, {"b": "d", "c": 2}], "e": [[1], {"f": {}}]}'
+    yield rb"{\rtf1 1{\super 2}{\v a}\par\trowd\cellx9\cellx99\intbl b\cell c\cell\row}"
+    yield (
+        b"From: a@b\nSubject: =?utf-8?q?=C3=A9?=\nContent-Type: multipart/mixed; boundary=x\n\n"
+        b"--x\nContent-Type: text/html\n\n<p>c\n"
+        b"--x\nContent-Type: text/csv; name=d.csv\n\ne,f\n--x--"
+    )
     yield b"---\na: b\n---\n# A\n\nb\n\nC\n---\n```\n# d\n```\n> - e\n\n[f]: g\n### H"
+    yield b"|i|j|\n|-|-|\n|k"
     yield (
         b"<html><head><meta charset='koi8-r'><title>A</title></head><nav>b</nav><main><h2>C</h2>"
         b"<p>d <b>e</b><br>&amp;<table><tr><td><p>f<td>g</table><pre> h\n</pre></main></html>i"

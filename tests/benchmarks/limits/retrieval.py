@@ -1,9 +1,13 @@
 """Retrieval, indexes and ingestion."""
 
+import io
+import time
 import zipfile
 from functools import partial
 
+import psycopg
 import trio
+from PIL import Image
 from pytest import raises
 
 import trio_agents as ta
@@ -130,6 +134,17 @@ async def _():
             await index.upsert([Content("a")])
 
 
+@row("A wait for PostgreSQL in `PostgresIndex`")
+async def _():
+    async with rag.PostgresIndex(dsn := shared_server().new_database(), WordEmbedder()) as index:
+        with psycopg.connect(dsn) as other:
+            other.execute("LOCK rag_passages")
+            start = time.monotonic()
+            with raises(ta.StoreError):
+                await index.count()
+    assert 29 < time.monotonic() - start < 33
+
+
 @row("An embeddings request")
 async def _():
     async def dawdle():
@@ -171,7 +186,7 @@ def pdf(pages):
     ) % (page * pages, pages, b"word " * 2000)
 
 
-@row("An ingested file, a DOCX's unpacked parts, or a PDF's text")
+@row("An ingested file, its unpacked parts, or its text")
 async def _():
     await trio.Path("documents").mkdir()
     with zipfile.ZipFile("documents/bomb.docx", "w", zipfile.ZIP_DEFLATED) as archive:
@@ -185,8 +200,28 @@ async def _():
 
 @row("Nesting of ingested HTML")
 async def _():
-    report = await ingested({f"{n}.html": b"<div>" * n + b"a" for n in (2000, 2100, 10**6)})
-    assert report.added == ["2000.html"] and len(report.skipped) == 2
+    report = await ingested({f"{n}.html": b"<div>" * n + b"a" for n in (240, 260, 10**6)})
+    assert report.added == ["240.html"] and len(report.skipped) == 2
+
+
+@row("Elements and texts in one part of an office file, or in a page")
+async def _():
+    report = await ingested({"over.html": b"<br>" * 2_000_001})
+    assert "too large" in report.skipped["over.html"]
+
+
+@row("Messages attached inside one another")
+async def _():
+    report = await ingested(
+        {f"{n}.eml": b"Content-Type: message/rfc822\n\n" * n + b"\na" for n in (5, 6)}
+    )
+    assert report.added == ["5.eml"] and "nested too deeply" in report.warnings["6.eml"]
+
+
+@row("A picture for OCR")
+async def _():
+    Image.new("1", (9000, 9000)).save(file := io.BytesIO(), "PNG")
+    assert "too large" in (await ingested({"a.png": file.getvalue()})).skipped["a.png"]
 
 
 @row("An ingested passage")

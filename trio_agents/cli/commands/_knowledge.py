@@ -1,15 +1,21 @@
 """What `ingest`, `search` and `ask` share: the index, its embedder, and how it is searched."""
 
 import argparse
+import json
 import os
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+import re
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from typing import Any
 
 from ... import rag
 from ..._vocabulary.errors import StoreError, UsageError
+from ...rag._injection import short_names
 from .._terminal import one_line
 
 _CANDIDATES = 20
+_NO_BUDGET = 10**9  # So that --top alone says how many passages there are.
+_CONDITION = re.compile(r"([^<>=]+)([<>]?=)(.*)", re.DOTALL)
 
 
 def add_index_arguments(
@@ -29,9 +35,66 @@ def add_index_arguments(
     parser.add_argument("--embeddings-url", metavar="URL", help="the server, for openai:NAME")
 
 
+def add_filter_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--where",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="use only passages with this metadata; also KEY>=VALUE and KEY<=VALUE",
+    )
+
+
+def _typed(text: str) -> str | float:
+    """A number or a bool if that is written just so, as 007 and 1.10 are not."""
+    with suppress(ValueError):
+        if re.fullmatch(r"true|false|-?\d{1,15}(\.\d+)?", text):
+            value: float = json.loads(text)
+            return value if json.dumps(value) == text else text
+    return text
+
+
+def _by_key(words: Sequence[str], option: str) -> dict[str, dict[str, list[str]]]:
+    """Each key's values, by their operator."""
+    found: dict[str, dict[str, list[str]]] = {}
+    for word in words:
+        if not (parts := _CONDITION.fullmatch(word)) or not parts[3].strip():
+            raise UsageError(f"{option} takes KEY=VALUE, not {word!r}")
+        found.setdefault(parts[1].strip(), {}).setdefault(parts[2], []).append(parts[3].strip())
+    return found
+
+
+def chosen_metadata(args: argparse.Namespace) -> dict[str, Any]:
+    metadata = {}
+    for key, given in _by_key(args.metadata, "--metadata").items():
+        if given.keys() != {"="}:
+            raise UsageError(f"--metadata takes {key}=VALUE, and no range")
+        values = [_typed(text) for text in given["="]]
+        metadata[key] = values if len(values) > 1 else values[0]
+    return metadata
+
+
+def chosen_filter(args: argparse.Namespace) -> "rag.Filter":
+    where: dict[str, rag.AnyOf | rag.Range] = {}
+    for key, given in _by_key(args.where, "--where").items():
+        if given.keys() == {"="}:  # A program may have stored 2024 as a number or as text.
+            where[key] = rag.AnyOf([each for text in given["="] for each in (text, _typed(text))])
+        elif "=" in given or any(len(texts) > 1 for texts in given.values()):
+            raise UsageError(f"--where takes values of {key}, or one range of it")
+        else:
+            bounds = {operator: _bound(text) for operator, [text] in given.items()}
+            where[key] = rag.Range(at_least=bounds.get(">="), at_most=bounds.get("<="))
+    return where
+
+
+def _bound(text: str) -> str | float:
+    return float(text) if re.fullmatch(r"-?\d+\.\d+", text) else _typed(text)
+
+
 def add_search_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("question")
     add_index_arguments(parser)
+    add_filter_argument(parser)
     parser.add_argument("--top", type=int, default=5, help="how many passages (default: 5)")
     parser.add_argument("--mode", choices=["hybrid", "vectors", "keywords"], default="hybrid")
     parser.add_argument(
@@ -66,16 +129,30 @@ async def chosen_index(args: argparse.Namespace, *, create: bool) -> AsyncIterat
         yield await stack.enter_async_context(index)
 
 
-def chosen_retriever(args: argparse.Namespace, index: "rag.Index") -> rag.Retriever:
+async def _as_found(rankings: Sequence[Sequence[rag.Content]]) -> Sequence[rag.Content]:
+    return rankings[0]
+
+
+def chosen_retrieval(args: argparse.Namespace, index: "rag.Index") -> rag.Retrieval:
     if not args.question.strip():
         raise UsageError("the question is empty")
-    if not args.rerank:
-        return index.retriever(top=args.top, mode=args.mode)
-    candidates = index.retriever(top=max(args.top, _CANDIDATES), mode=args.mode)
-    return rag.Retrieval([candidates], rerank=rag.LocalReranker(top=args.top), max_tokens=10**9)
+    top = max(args.top, _CANDIDATES) if args.rerank else args.top
+    retriever = index.retriever(top=top, where=chosen_filter(args), mode=args.mode)
+    rerank = rag.LocalReranker(top=args.top) if args.rerank else None
+    return rag.Retrieval([retriever], fuse=_as_found, rerank=rerank, max_tokens=_NO_BUDGET)
 
 
-def citation(number: int, content: rag.Content) -> str:
-    page, heading = content.metadata.get("page"), content.metadata.get("heading")
-    place = f"{content.source or content.id}{f', page {page}' if page else ''}"
-    return one_line(f"[{number}] {place}{f': {heading}' if heading else ''}")
+async def folder_names(index: "rag.Index") -> dict[str, str]:
+    return short_names(await index.collections())
+
+
+def citation(number: int, content: rag.Content, folders: Mapping[str, str]) -> str:
+    """Where a passage is from. Its folder is named if the index holds several."""
+    metadata, place = content.metadata, str(content.source or content.id)
+    if folder := folders.get(str(metadata.get("collection"))):
+        place += f" (in {folder})"
+    for key in ("attachment", "page", "sheet", "slide"):
+        place += f", {key} {metadata[key]}" if key in metadata else ""
+    if (heading := metadata.get("heading")) and heading != metadata.get("sheet"):
+        place += f": {heading}"
+    return one_line(f"[{number}] {place}")

@@ -1,16 +1,15 @@
-"""Answer a question from an index, and name the sources."""
+"""Answer a question from an index, and name the sources that the answer cites."""
 
 import argparse
 
 import trio
 
-from ... import rag
 from ..._front.agent import Agent
 from ..._vocabulary.errors import StoreError
 from ..._vocabulary.requests import ModelSettings
 from .._models import add_model_arguments, chosen_model
 from .._terminal import EscapeFilter
-from ._knowledge import add_search_arguments, chosen_index, chosen_retriever, citation
+from ._knowledge import add_search_arguments, chosen_index, chosen_retrieval, citation, folder_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,9 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 async def _ask(args: argparse.Namespace) -> None:
     async with chosen_index(args, create=False) as index:
-        retrieval = rag.Retrieval([chosen_retriever(args, index)])
+        retrieval = chosen_retrieval(args, index)
         if not await index.count():
             raise StoreError("the index is empty; trio-agents ingest fills it")
+        folders = await folder_names(index)
         async with chosen_model(args) as model:
             agent = Agent(model, retrieval=retrieval)
             settings, clean = ModelSettings(max_tokens=args.max_tokens), EscapeFilter()
@@ -33,10 +33,15 @@ async def _ask(args: argparse.Namespace) -> None:
                         print(clean(piece), end="", flush=True)
                 finally:
                     print()
-    sources = pieces.result.sources
-    print("\nSources:" if sources else "\nNo passage was found, so this answer has no sources.")
-    for number, content in enumerate(sources, 1):
-        print(citation(number, content))
+    result = pieces.result
+    lines = {number: citation(number, each, folders) for number, each in result.cited.items()}
+    lines |= {number: f"[{number}] (there is no such passage)" for number in result.miscited}
+    if lines:
+        print("\nSources:", *(lines[number] for number in sorted(lines)), sep="\n")
+    if not result.sources:
+        print("\nNo passage was found, so this answer has no sources.")
+    elif not result.cited:
+        print("\nThe answer cites none of the passages that were found; search shows them.")
 
 
 def run(args: argparse.Namespace) -> int:

@@ -16,7 +16,7 @@ from ...memory import TokenWindow
 from .._chat import Chat
 from .._mcp_options import add_mcp_arguments, chosen_servers
 from .._models import add_model_arguments, chosen_model, is_local
-from ._knowledge import add_index_arguments, chosen_index
+from ._knowledge import add_filter_argument, add_index_arguments, chosen_filter, chosen_index
 
 # Half the local model's context. Tools and the answer need the rest.
 LOCAL_WINDOW = 4000
@@ -48,6 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="run this tool without asking; takes patterns such as 'read_*'",
     )
     add_index_arguments(parser, default_db=None)
+    add_filter_argument(parser)
     parser.add_argument(
         "-c", "--conversation", metavar="NAME", help="save under this name, or go on with it"
     )
@@ -83,7 +84,8 @@ async def _chat(args: argparse.Namespace) -> int:
         retrieval = None
         if args.db is not None:
             index = await stack.enter_async_context(chosen_index(args, create=False))
-            retrieval = rag.Retrieval([index.retriever()])
+            retriever = index.retriever(where=chosen_filter(args))
+            retrieval = rag.Retrieval([retriever], transform=rag.follow_up, top=10)
         agent = Agent(
             await stack.enter_async_context(chosen_model(args)),
             system=args.system,
@@ -100,4 +102,6 @@ async def _chat(args: argparse.Namespace) -> int:
 def run(args: argparse.Namespace) -> int:
     if any(text is not None and not text.strip() for text in (args.prompt, args.conversation)):
         raise UsageError("the prompt or the conversation's name is empty")
+    if args.where and args.db is None:
+        raise UsageError("--where needs --db")
     return trio.run(_chat, args)

@@ -1,4 +1,4 @@
-"""Index a folder of text, Markdown, HTML, PDF and DOCX files.
+"""Index a folder of documents, spreadsheets, slides, mail and code.
 
 Running it again embeds only what has changed, and removes the files that were deleted.
 If a file cannot be read, it is named, the rest go on, and the exit code is 1.
@@ -15,7 +15,7 @@ from ... import rag
 from ..._vocabulary.errors import UsageError
 from ..._vocabulary.extras import needs_extra
 from .._terminal import one_line
-from ._knowledge import add_index_arguments, chosen_index
+from ._knowledge import add_index_arguments, chosen_index, chosen_metadata
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,6 +25,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--collection",
         metavar="NAME",
         help="what the index knows the folder by, so that it can move (default: its absolute path)",
+    )
+    for option, value, meaning in (
+        ("--metadata", "KEY=VALUE", "give every passage this metadata, for --where"),
+        ("--include", "PATTERN", "read only the files that match, as in .gitignore: '*.pdf'"),
+        ("--exclude", "PATTERN", "leave out the files and folders that match: 'drafts/'"),
+    ):
+        parser.add_argument(option, action="append", default=[], metavar=value, help=meaning)
+    parser.add_argument(
+        "--list-unread", action="store_true", help="list each file that is not read, and why"
     )
     parser.add_argument(
         "--code-page", metavar="NAME", help="of files that are not Unicode (default: detected)"
@@ -60,13 +69,17 @@ async def _ingest(args: argparse.Namespace) -> "rag.IngestReport":
         bar.total = report.total
         bar.update(report.done - bar.n)
 
+    metadata = chosen_metadata(args)
     async with chosen_index(args, create=True) as index:
         seconds = 0.1 if sys.stderr.isatty() else 10  # A log needs fewer lines.
         with tqdm(desc="Indexing", unit=" files", mininterval=seconds, miniters=0) as bar:
             report = await rag.ingest(
                 args.folder,
                 index,
+                metadata=metadata,
                 collection=args.collection,
+                include=args.include,
+                exclude=args.exclude,
                 code_page=args.code_page,
                 progress=show,
             )
@@ -77,6 +90,10 @@ async def _ingest(args: argparse.Namespace) -> "rag.IngestReport":
 
 def run(args: argparse.Namespace) -> int:
     if args.remove:
+        if args.include or args.exclude or args.metadata:
+            raise UsageError(
+                "--remove takes out a whole folder, so it takes no pattern or metadata"
+            )
         name = args.collection or os.path.realpath(os.path.expanduser(args.folder))
         print(f"{trio.run(_remove, args, name)} removed")
         return 0
@@ -86,7 +103,14 @@ def run(args: argparse.Namespace) -> int:
     for label, causes in (("Skipped", report.skipped), ("Note on", report.warnings)):
         for path, cause in sorted(causes.items()):
             print(one_line(f"{label} {path}: {cause}"), file=sys.stderr)
-    if not report.total:
+    if args.list_unread:
+        for path, cause in sorted(report.unread.items()):
+            print(one_line(f"Not read: {path}: {cause}"))
+    elif report.unread.keys() - report.skipped.keys():
+        print(
+            f"Not read: {len(report.unread)}; --list-unread says which, and why.", file=sys.stderr
+        )
+    if not report.total and not report.removed:
         print("The folder has no documents, so nothing was changed.", file=sys.stderr)
     print(
         f"{len(report.added)} added, {len(report.updated)} updated, "
