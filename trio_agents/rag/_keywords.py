@@ -5,6 +5,7 @@ The terms are stored, so a change to `terms` is a change of the index format.
 
 import re
 import unicodedata
+from itertools import filterfalse
 from operator import add
 from typing import Literal, NamedTuple
 
@@ -39,8 +40,11 @@ _SAME = {
     "\u06a9": "\u0643",
     **dict.fromkeys("\u2010\u2013\u2212", "-"),
 }
-_VARIANT = re.compile(f"[{''.join(_SAME)}]|(?![0-9])\\d")
-_ARABIC_ARTICLE = re.compile("^[وف]?(?:[بك]?ال|لل)(?=..)")
+# Arabic, Persian, Devanagari, Bengali and Thai digits.
+_SAME |= {chr(zero + n): str(n) for zero in (0x660, 0x6F0, 0x966, 0x9E6, 0xE50) for n in range(10)}
+_VARIANT = re.compile(f"[{''.join(_SAME)}]")
+_ARABIC = re.compile("[\u0621-\u064a]")
+_ARABIC_ARTICLE = re.compile(r"\b[وف]?(?:[بك]?ال|لل)(?=\w\w)")
 _CODE = re.compile(r"(?<![a-z0-9])[a-z0-9]{1,32}+(?:[-./_:][a-z0-9]{1,32}+){1,7}")
 _DIGIT_OR_LINK = re.compile("[0-9_]")
 _BETWEEN_DIGITS = re.compile("(?<=[0-9])[-./_:](?=[0-9])")
@@ -80,21 +84,25 @@ def _folded(text: str) -> str:
     if text.isascii():
         return text.lower()
     plain = _OPTIONAL.sub("", normalised("NFKD", text).casefold())
-    return normalised("NFC", _VARIANT.sub(lambda it: _SAME.get(it[0]) or str(int(it[0])), plain))
+    plain = normalised("NFC", _VARIANT.sub(lambda it: _SAME[it[0]], plain))
+    return _ARABIC_ARTICLE.sub("", plain) if _ARABIC.search(plain) else plain
 
 
-def _joined_codes(plain: str) -> list[str]:
-    """Each code as one word as well, so that AB-12-3 is neither AB-3-12 nor AB-1-23."""
-    if not _DIGIT_OR_LINK.search(plain):
-        return []
-    codes = [code for code in _CODE.findall(plain) if _DIGIT_OR_LINK.search(code)]
-    return [_SEPARATOR.sub("", _BETWEEN_DIGITS.sub("x", code))[:64] for code in codes]
+def _codes(plain: str) -> list[str]:
+    """Words that are linked as in AB-12-3 or max_size."""
+    mixed = " ".join(filterfalse(str.isalpha, plain.split()))  # Searching all is much slower.
+    return list(filter(_DIGIT_OR_LINK.search, _CODE.findall(mixed)))
+
+
+def _joined(code: str) -> str:
+    """A code as one term, so that AB-12-3 is neither AB-3-12 nor AB-1-23."""
+    return _SEPARATOR.sub("", _BETWEEN_DIGITS.sub("x", code))[:64]
 
 
 def _words(plain: str) -> list[str]:
     """A run of unspaced text is one word."""
     if not plain.isascii():
-        return [run or _ARABIC_ARTICLE.sub("", word) for run, word in _WORD.findall(plain)]
+        return [run or word for run, word in _WORD.findall(plain)]
     found = plain.translate(_ASCII_FOLDED).split()
     return found if max(map(len, found), default=0) <= 64 else _ASCII_WORD.findall(plain)
 
@@ -117,7 +125,7 @@ def _terms(words: list[str]) -> list[str]:
 def terms(text: str) -> list[str]:
     """Words with no case or accents. Unspaced text gives its overlapping pairs of characters."""
     words = _words(plain := _folded(text))
-    return (words if plain.isascii() else _terms(words)) + _joined_codes(plain)
+    return (words if plain.isascii() else _terms(words)) + [*map(_joined, _codes(plain))]
 
 
 class Keywords(NamedTuple):
@@ -154,8 +162,12 @@ def _is_code(word: str) -> bool:
 def keywords_of(query: str) -> Keywords:
     """English's commonest words count only if there are no others."""
     every = list(dict.fromkeys(_words(plain := _folded(query))))
-    words, joined = [word for word in every if word not in _COMMON] or every, _joined_codes(plain)
-    codes = [*joined, *filter(_is_code, _words(_CODE.sub(" ", plain)))][:MAX_QUERY_TERMS]
+    words, linked = [word for word in every if word not in _COMMON] or every, _codes(plain)
+    joined = [*map(_joined, linked)]
+    # A code's words in a row match too, as where it is part of a longer one.
+    spaced = [_SEPARATOR.sub(" ", code) for code in linked]
+    lone = filter(_is_code, _words(_CODE.sub(" ", plain)))
+    codes = list(dict.fromkeys([*joined, *spaced, *lone]))[:MAX_QUERY_TERMS]
     wanted = list(dict.fromkeys(joined + _terms(words)))[:MAX_QUERY_TERMS]
     if all(map(str.isascii, every)) and not _ENGLISH.isdisjoint(every):
         return Keywords(wanted, [], {}, codes, is_english=True)
@@ -167,4 +179,5 @@ def keywords_of(query: str) -> Keywords:
         weight = 1 if _UNSPACED_START.match(word) else len(own) ** -0.5
         fragments.update(dict.fromkeys(own[: max(_MAX_FRAGMENTS - len(fragments), 0)], weight))
     stems = list(dict.fromkeys(term[:_STEM_LETTERS] for term in long))
+    wanted = [term for term in wanted if term not in stems]
     return Keywords(wanted, stems, fragments, codes, is_english=False)

@@ -93,7 +93,7 @@ _SCORES = """
     weighted AS MATERIALIZED (
         SELECT hits.*, usual, greatest(ln((n - df + 0.5) / (df + 0.5)), 1e-6) AS idf
         FROM hits, corpus)
-    SELECT number, sum(idf * 2.2 / (1 + (0.3 + 0.9 * size / usual)
+    SELECT number, sum(idf * 2.2 / (1 + (0.3 + size / usual * 0.9)
         / (1 / greatest(1.6449 - 16.449 * rank, 0.02) - 0.5))) AS score
     FROM weighted, unnest(numbers, ranks, sizes) AS hit (number, rank, size) GROUP BY number
 """

@@ -200,6 +200,8 @@ class SQLiteTables:
         # The plus sign keeps SQLite from running the text search once for each number.
         among = f"AND +rowid IN ({selection})" if selection else ""
         wanted = [f'"{term}"' for term in keywords.terms] + [f'"{s}"*' for s in keywords.stems]
+        if not wanted:
+            return {}
         rows = self._execute(
             f"""SELECT rowid, -bm25(rag_terms) AS score FROM rag_terms
             WHERE rag_terms MATCH ? {among}
@@ -212,7 +214,7 @@ class SQLiteTables:
     def candidates(self, search: Search) -> list[Candidate]:
         vector, keywords = search.vector, search.keywords
         cosines = {} if vector is None else self._nearest(vector, search.depth, search.conditions)
-        scores = self._matching(keywords, search, [*cosines]) if keywords and keywords.terms else {}
+        scores = self._matching(keywords, search, [*cosines]) if keywords else {}
         if vector is not None and (others := [n for n in scores if n not in cosines]):
             cosines.update(zip(others, self._matrix.cosines(vector, others), strict=True))
         return [Candidate(n, cosines.get(n, 0), scores.get(n, 0)) for n in cosines or scores]

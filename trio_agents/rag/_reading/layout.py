@@ -17,6 +17,7 @@ from .tables import has_own_header
 _LIST_MARK = re.compile(r"[^\w\s]|[\ue000-\uf8ff]|o|\(?\w{1,3}[.)]|\d+(?:\.\d+)+\.?")
 _MAX_CELL_LINES = 12
 _MAX_COLUMNS = 100
+_MAX_PIECES = 5000  # A page with more is a map or a drawing.
 _PROSE_CHARACTERS = 35
 
 
@@ -97,8 +98,8 @@ def _rows(pieces: Sequence[Piece]) -> list[_Row]:
                 continue
         rows.append(row)
     for row in rows:  # The mark of a list's item is no cell.
-        if len(row.pieces) == 2 and _LIST_MARK.fullmatch(row.pieces[0].text):
-            row.is_divided = False
+        is_item = len(row.pieces) == 2 and _LIST_MARK.fullmatch(row.pieces[0].text)
+        row.is_divided &= not is_item and len(row.pieces) <= 2 * _MAX_COLUMNS
     return rows
 
 
@@ -228,6 +229,9 @@ class Layout:
     def blocks(self, pieces: Sequence[Piece]) -> Iterator[str | list[list[str]]]:
         """Text, and the rows of each table."""
         earlier, self._last = self._last, None
+        if len(pieces) > _MAX_PIECES:
+            yield _text(pieces)
+            return
         loose: list[Piece] = []
         for run in _runs(_rows(pieces)):
             columns = _columns(run) if run[0].is_divided else []

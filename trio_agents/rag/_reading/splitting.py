@@ -143,7 +143,8 @@ class Splitter:
         self, sections: Iterable[Section], source: str, metadata: Mapping[str, Any]
     ) -> Iterator[Content]:
         for section in sections:
-            blocks, labels = section.blocks, {**section.place, **metadata}
+            place = {k: _clean(v) if isinstance(v, str) else v for k, v in section.place.items()}
+            blocks, labels = section.blocks, {**place, **metadata}
             if heading := self._heading(section.headings):
                 labels["heading"] = heading
             elif section.headings:
