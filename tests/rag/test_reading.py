@@ -401,9 +401,11 @@ async def test_with_ocr_scans_are_read(read, ocr):
     [passage] = await read("a.pdf", stamped_scan())
     assert passage.text.startswith("The boiler was serviced in March 2026.")
     assert "read by OCR" in read.report.warnings["a.pdf"]
-    picture_of("Invoice 4471").save(file := io.BytesIO(), "TIFF")
+    picture_of("Invoice 4471\nis overdue").rotate(90, expand=True).save(
+        file := io.BytesIO(), "TIFF"
+    )
     [passage] = await read("a.tif", file.getvalue())
-    assert (passage.text, passage.metadata["page"]) == ("Invoice 4471", 1)
+    assert (passage.text, passage.metadata["page"]) == ("Invoice 4471\nis overdue", 1)
 
 
 async def test_mail_with_its_attachments(read):

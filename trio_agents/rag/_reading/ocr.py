@@ -3,7 +3,8 @@
 import io
 import os
 from functools import cache
-from typing import Any
+from statistics import fmean
+from typing import Any, NamedTuple
 
 from attrs import evolve
 
@@ -24,6 +25,7 @@ PIXELS = 2000  # Along the longer side. The models take no more.
 _MAX_PIXELS = 80_000_000
 _FEWEST_PIXELS = 300  # A smaller picture is an icon or a logo.
 _MAX_PAGES = 1000
+_SURE = 0.9
 
 
 @cache
@@ -31,14 +33,35 @@ def _engine(process: int) -> Any:
     """One for each process, as its threads do not cross a fork."""
     with needs_extra("ocr"):
         from rapidocr import RapidOCR
-    return RapidOCR(params={"Global.log_level": "critical"})
+    return RapidOCR(params={"Global.log_level": "critical", "Global.use_cls": False})
 
 
-def _recognised(picture: Image.Image) -> list[tuple[Any, str]]:
+class _Line(NamedTuple):
+    box: Any  # Its corners, clockwise from the top left.
+    text: str
+    confidence: float
+
+
+def _recognised(picture: Image.Image) -> list[_Line]:
     engine = _engine(os.getpid())
     with no_fork:
         found = engine(picture)
-    return list(zip(found.boxes, found.txts, strict=True)) if getattr(found, "txts", None) else []
+    if not getattr(found, "txts", None):
+        return []
+    return list(map(_Line, found.boxes, found.txts, found.scores))
+
+
+def _upright(picture: Image.Image) -> list[_Line]:
+    """A page may have been fed in sideways or upside down. It reads best the right way up."""
+    lines = _recognised(picture)
+    width, height = sum((np.ptp(line.box, axis=0) for line in lines), np.zeros(2))
+    if height > width:
+        tries = [_recognised(picture.rotate(angle, expand=True)) for angle in (90, 270)]
+    elif lines and fmean(line.confidence for line in lines) > _SURE:
+        return lines
+    else:
+        tries = [lines, _recognised(picture.rotate(180))]
+    return max(tries, key=lambda found: sum(len(it.text) * it.confidence**4 for it in found))
 
 
 def _joined(line: list[Piece]) -> list[Piece]:
@@ -56,15 +79,15 @@ def _joined(line: list[Piece]) -> list[Piece]:
 
 def pieces_in(picture: Image.Image, scale: float = 1) -> list[Piece]:
     """The lines of text, top to bottom, in units of `scale` pixels and with any skew taken out."""
-    found = _recognised(picture.convert("RGB"))
+    found = _upright(picture.convert("RGB"))
     if not found:
         return []
-    boxes = np.array([box for box, _ in found]) / scale  # Clockwise from the top left corner.
+    boxes = np.array([line.box for line in found]) / scale
     along = (boxes[:, 1] - boxes[:, 0]).sum(axis=0)
     cos, sin = along / np.hypot(*along)
     boxes = boxes @ np.array([[cos, -sin], [sin, cos]])
     pieces = []
-    for box, (_, text) in zip(boxes, found, strict=True):
+    for box, (_, text, _) in zip(boxes, found, strict=True):
         (left, top), (right, bottom) = box.min(axis=0), box.max(axis=0)
         margin = (bottom - top) / 6  # The boxes are drawn wide, and would overlap.
         pieces.append(Piece(text, left + margin, right - margin, top + margin, bottom - margin))

@@ -20,7 +20,7 @@ _FIRST_OWN_FORMAT = 164
 
 
 def _font(font: Any) -> str:
-    return _SHIFTS.get(font.escapement, "") + "<strike/>" * font.struck_out
+    return _SHIFTS.get(font.escapement, "") + ("<strike/>" if font.struck_out else "")
 
 
 def _cell(book: Any, sheet: Any, row: int, column: int) -> str:
