@@ -9,6 +9,7 @@ import trio
 from tests.simulation.bank import Bank
 from tests.simulation.links import Link
 from tests.simulation.shop import GRACE, Shop
+from trio_agents._runtime.threads import running_keys
 
 FAULTS = ["cancel", "stop", "crash", "crash", "refused", "landed", "lost", "blink", "partition"]
 
@@ -104,5 +105,8 @@ class Cluster:
             self.nursery.start_soon(worker.link.store.aclose)
 
     async def heal(self):
+        """Wait for every link, and for any thread that has overrun its grace."""
+        while running_keys:  # noqa: ASYNC110
+            await trio.sleep(GRACE / 5)
         for worker in self.workers:
             await worker.link.come_back()

@@ -57,23 +57,32 @@ def each_fact_is_a_moment(monkeypatch):
     assert not unequal
 
 
+async def _tick():
+    """The clock jumps while a thread waits for the CPU, so keep its jumps short."""
+    while True:
+        await trio.sleep(0.01)
+
+
 async def _simulate(program, connect, faults, compares):
     async with trio.open_nursery() as nursery:
         cluster = Cluster(program, connect, faults, nursery)
         cluster.compares = compares
         try:
+            if program.has_threads:
+                nursery.start_soon(_tick)
             with trio.fail_after(60):
                 await Users(cluster, program.random).run()
         except BaseException as error:
             error.add_note("\n".join([repr(program), *cluster.moments]))
             raise
+        nursery.cancel_scope.cancel()
     return len(cluster.moments)
 
 
 def simulate(seed, faults, *, compares=False):
     """Gives the number of moments. Without threads, a seed always runs the same way."""
     program, database = Program(Random(seed)), Database()
-    clock = trio.testing.MockClock(autojump_threshold=0.002 if program.has_threads else 0)
+    clock = trio.testing.MockClock(autojump_threshold=0.0005 if program.has_threads else 0)
     trio._core._run._r.seed(seed)
     try:
         return trio.run(_simulate, program, lambda: database, faults, compares, clock=clock)

@@ -178,7 +178,7 @@ class Users:
                     await Calls(worker.link).resolve(record.id)
 
     async def _turns(self):
-        return (await self.store.history(CONVERSATION)).turns
+        return list((await self.store.history(CONVERSATION)).turns)
 
     async def _check_history(self, mailed=()):
         """History, the records and the bank agree. `mailed` is from turns that were taken back."""

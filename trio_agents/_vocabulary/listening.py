@@ -9,6 +9,7 @@ from typing import Any
 
 from .errors import DefinitionError, ModelError
 from .messages import ToolCall
+from .passages import passages_in
 from .requests import NO_USAGE, ChatRequest, ChatResponse, Usage
 from .results import Content, Invocation, Result, ToolExecution
 
@@ -152,6 +153,8 @@ class Observer:
                 logger.exception("listener %s failed", getattr(hook, "__qualname__", name))
 
     def requested(self, model: object, request: ChatRequest) -> None:
+        if request.tools and not self.sources:  # The answer may cite what earlier turns found.
+            self.sources = passages_in(request.messages)
         if self.hooks:
             self.notify("on_request", request)
             # One that lacked a part has been wrapped, and listeners know only the user's own.

@@ -5,7 +5,8 @@ from typing import Any, Generic, Literal, TypeVar
 
 from attrs import field, frozen
 
-from .messages import Message, ToolCall, ToolResultMessage
+from .citations import cited_numbers
+from .messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from .requests import FinishReason, Usage
 
 T_co = TypeVar("T_co", covariant=True)
@@ -32,6 +33,10 @@ class Content:
     score: float | None = field(default=None, kw_only=True)
     metadata: Mapping[str, Any] = field(factory=dict, kw_only=True, hash=False)
     id: str | None = field(default=None, kw_only=True)
+
+
+# Stands in `sources` for a number whose passage is no longer in the conversation.
+NO_PASSAGE = Content("", metadata={"absent": True})
 
 
 @frozen
@@ -96,6 +101,21 @@ class Result(Generic[T_co]):
     agent: str | None = field(default=None, kw_only=True, eq=False)
     call_id: str = field(default="", kw_only=True, eq=False)
     replayed: bool = field(default=False, kw_only=True, eq=False)
+
+    @property
+    def cited(self) -> dict[int, Content]:
+        """The sources that the answer cites, as in `[1]`, by their numbers."""
+        held = {n: each for n, each in enumerate(self.sources, 1) if each != NO_PASSAGE}
+        return {number: held[number] for number in self._citations() if number in held}
+
+    @property
+    def miscited(self) -> list[int]:
+        """The numbers that the answer cites, and that no passage has."""
+        return sorted(set(self._citations()) - self.cited.keys())
+
+    def _citations(self) -> list[int]:
+        texts = [message.text for message in self.messages if type(message) is AssistantMessage]
+        return cited_numbers("\n".join(texts), len(self.sources))
 
 
 @frozen

@@ -8,6 +8,7 @@ from typing import Any, TextIO
 
 from .._vocabulary import events
 from .._vocabulary.messages import Message, ToolCall, ToolResultMessage
+from ..rag._injection import short_names
 from ._terminal import EscapeFilter, one_line
 
 _COLOURS = {"run": 36, "done": 32, "committed": 32, "failed": 31, "stop": 33, "undone": 35}
@@ -55,8 +56,11 @@ class Transcript:
             case events.ToolCompensated(call):
                 self.note("undone", written(call))
             case events.RetrievedContents(contents):
-                for source in dict.fromkeys([c.source for c in contents if c.source]):
-                    self.note("source", one_line(source))
+                files = [(c.source, str(c.metadata.get("collection", ""))) for c in contents]
+                folders = short_names([folder for _, folder in files])
+                for source, folder in dict.fromkeys(file for file in files if file[0]):
+                    where = f" (in {folders[folder]})" if folder in folders else ""
+                    self.note("source", one_line(f"{source}{where}"))
             case events.IntermediateResponse() | events.FinalResponse():
                 self.end_line()
 
