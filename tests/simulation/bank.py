@@ -35,7 +35,9 @@ class Bank:
             raise OSError("503")
 
     def paid(self, names):
-        return {key: it for key, it in self.charges.items() if it in names and key not in self.refunded}
+        return {
+            key: it for key, it in self.charges.items() if it in names and key not in self.refunded
+        }
 
     def effects(self, names):
         """In the words of the tools' results."""

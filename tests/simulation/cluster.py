@@ -66,7 +66,9 @@ class Worker:
             self.link.next_write = fault
         elif fault in ("blink", "partition"):
             self.was_cut_off = True
-            self.link.down_until = trio.current_time() + (GRACE / 10 if fault == "blink" else GRACE * 8)
+            self.link.down_until = trio.current_time() + (
+                GRACE / 10 if fault == "blink" else GRACE * 8
+            )
             self.cluster.nursery.start_soon(self.link.come_back)
         elif fault == "stop" and self.stops:
             self.stops.pop()()

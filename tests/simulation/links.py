@@ -32,7 +32,9 @@ class Database(MemoryStore):
 
     async def lock(self, lease, conversation, last, take_from=None):
         found = await super().lock(lease, conversation, last, take_from)
-        return Holder(found.token, self.links[found.token].is_up) if type(found) is Holder else found
+        return (
+            Holder(found.token, self.links[found.token].is_up) if type(found) is Holder else found
+        )
 
     async def load(self, call_ids):
         return [StoredCall(self._seen(it.header), it.facts) for it in await super().load(call_ids)]
@@ -112,7 +114,7 @@ class Link:
         await self.catch_up()
 
     async def come_back(self):
-        while not self.is_up and self.down_until < math.inf:
+        while not self.is_up and self.down_until < math.inf:  # noqa: ASYNC110
             await trio.sleep_until(self.down_until)
         await self.catch_up()
 

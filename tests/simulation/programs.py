@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import dataclass, field
+from random import Random
 
 CHARGES = ["charge", "charge", "charge", "recharge", "slow", "threaded"]
 OTHERS = ["mail", "mail", "note", "look", "decline"]
@@ -31,9 +32,10 @@ class Job:
 
 
 class Program:
-    def __init__(self, random, *, threads=True):
-        self.random, self.scripts, self._count = random, {}, itertools.count()
-        self.has_threads = threads and random.random() < 0.25
+    def __init__(self, seed):
+        self.seed, self.scripts, self._count = seed, {}, itertools.count()
+        self.random = random = Random(seed)
+        self.has_threads = random.random() < 0.25
         self.when_unknown = random.random() < 0.6
         self.idempotent_undo = random.random() < 0.5
         self.handles_errors = random.random() < 0.5
@@ -46,6 +48,35 @@ class Program:
         self.rewinds = random.random() < 0.4
         names = sorted(name for job in self.jobs for name in job.names)
         self.flaky = {name for name in names if random.random() < 0.07}
+
+    @classmethod
+    def of(cls, way_in, rounds, *, inner=(), fails=0, steers=False, **traits):
+        """One call, with rounds that are given as the names of tools. `inner` is for sub-agents."""
+        self, names = cls(0), set()
+
+        def script(rounds, fails=0):
+            task = self._name(names)
+            steps = [[(it, name_for(it)) for it in round.split()] for round in rounds]
+            self.scripts[task] = Script(steps, fails)
+            return task
+
+        def name_for(tool):
+            return (
+                script(inner)
+                if tool in NESTS
+                else None
+                if "transfer" in tool
+                else self._name(names)
+            )
+
+        self.scripts, is_inside = {}, way_in in ("transaction", "pipeline")
+        before, call_id = (self._name(names), None) if is_inside else (None, "id")
+        self.jobs = [Job(script(rounds, fails), way_in, call_id, before, steers, names)]
+        plain = dict.fromkeys(["has_threads", "twin", "janitor", "rewinds"], False)
+        vars(self).update(
+            plain | {"flaky": set(), "inner_store": "same", "on_failure": None} | traits
+        )
+        return self
 
     def __repr__(self):
         shown = {key: it for key, it in vars(self).items() if key not in ("random", "_count")}
@@ -62,7 +93,9 @@ class Program:
         task = self._script(names, 0, can_park=not is_inside)
         has_id = way_in == "background" or (not is_inside and random.random() < 0.6)
         before = self._name(names) if is_inside else None
-        return Job(task, way_in, f"id-{task}" if has_id else None, before, random.random() < 0.3, names)
+        return Job(
+            task, way_in, f"id-{task}" if has_id else None, before, random.random() < 0.3, names
+        )
 
     def _script(self, names, depth, *, can_park):
         random, task = self.random, self._name(names)

@@ -1,4 +1,4 @@
-"""The agents of one worker. Their model follows a program, and reports what it believes was done."""
+"""One worker's agents. Their model follows a program, and says what it believes was done."""
 
 import re
 
@@ -89,7 +89,10 @@ def _plain_tools(program, reach):
         reach("refund", task, context.idempotency_key)
 
     charges = [tool(pay, name="charge"), tool(pay, name="recharge", idempotent=True)]
-    charges += [tool(pay, name="wire", approval=True), *map(tool, [slow, timeout, decline, threaded])]
+    charges += [
+        tool(pay, name="wire", approval=True),
+        *map(tool, [slow, timeout, decline, threaded]),
+    ]
     for it in charges:
         it.compensate(
             refund,

@@ -3,106 +3,79 @@
 Set SIMULATION_SEEDS, as in `1000-2000`, for a longer run or to repeat a failure.
 """
 
-import logging
 import os
 from random import Random
 
 import pytest
-import trio
-import trio.testing
 
-from tests.simulation.cluster import FAULTS, Cluster, here
-from tests.simulation.links import Database
 from tests.simulation.programs import Program
-from tests.simulation.users import Users
-from trio_agents._ledger import history, records, storing
+from tests.simulation.running import faults_for, simulate
 from trio_agents._ledger.ledger import Ledger
+from trio_agents._runtime import attempts, ending
 from trio_agents._runtime.log import Log
 
-SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0-40").split("-")))
+SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0-50").split("-")))
 
 
-def _view(ledger):
-    """All that is ever asked of a ledger."""
-    return (
-        list(records.tool_records(ledger, {})),
-        [history.turn(call) for call in ledger.calls.values()],
-        [(step := ledger.next_step(key)) and getattr(step, "round", step).number for key in ledger.calls],
-        [[run.key for run in runs] for runs in (ledger.to_undo(), ledger.to_act(), ledger.waiting())],
-    )
-
-
-@pytest.fixture(autouse=True)
-def each_fact_is_a_moment(monkeypatch):
-    """After each fact, a ledger that is replayed from stored facts must equal the live one."""
-    add, unequal = Log.add, []
-
-    def watched(log, fact):
-        add(log, fact)
-        if (worker := here.get()) is None:
-            return
-        if worker.cluster.compares:
-            replayed = vars(log.ledger).setdefault("replayed", [])
-            replayed += map(storing.fact_to_data, log.ledger.facts[len(replayed) :])
-            if _view(storing.replay("", replayed, persistent=True)) != _view(log.ledger):
-                unequal.append(fact)
-        worker.cluster.moment(f"{type(fact).__name__} {fact.key}")
-
-    monkeypatch.setattr(Log, "add", watched)
-    # Trio's own switch, which its Hypothesis plug-in uses too.
-    monkeypatch.setattr(trio._core._run, "_ALLOW_DETERMINISTIC_SCHEDULING", True)
-    logging.disable()
-    yield
-    logging.disable(logging.NOTSET)
-    assert not unequal
-
-
-async def _tick():
-    """The clock jumps while a thread waits for the CPU, so keep its jumps short."""
-    while True:
-        await trio.sleep(0.01)
-
-
-async def _simulate(program, connect, faults, compares):
-    async with trio.open_nursery() as nursery:
-        cluster = Cluster(program, connect, faults, nursery)
-        cluster.compares = compares
-        try:
-            if program.has_threads:
-                nursery.start_soon(_tick)
-            with trio.fail_after(60):
-                await Users(cluster, program.random).run()
-        except BaseException as error:
-            error.add_note("\n".join([repr(program), *cluster.moments]))
-            raise
-        nursery.cancel_scope.cancel()
-    return len(cluster.moments)
-
-
-def simulate(seed, faults, *, compares=False):
-    """Gives the number of moments. Without threads, a seed always runs the same way."""
-    program, database = Program(Random(seed)), Database()
-    clock = trio.testing.MockClock(autojump_threshold=0.0005 if program.has_threads else 0)
-    trio._core._run._r.seed(seed)
-    try:
-        return trio.run(_simulate, program, lambda: database, faults, compares, clock=clock)
-    except BaseException as error:
-        error.add_note(f"seed {seed}, faults {faults}")
-        raise
-
-
-def faults_for(random, moments, kinds=FAULTS):
-    first = random.randrange(moments)
-    later = [first + random.randrange(1, 40) for _ in range(random.choice([0, 0, 1, 2]))]
-    return {at: random.choice(kinds) for at in [first, *later]}
-
-
-def explore(seed, compares=False):
-    moments, random = simulate(seed, {}), Random(seed)
-    for run in range(5):
-        simulate(seed, faults_for(random, moments), compares=compares and run == 0)
+def explore(seed):
+    moments, random = simulate(Program(seed), {}), Random(seed)
+    for _ in range(5):
+        simulate(Program(seed), faults_for(random, moments))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_the_bank_agrees_with_every_result_error_record_and_history(seed):
-    explore(seed, compares=seed % 4 == 0)
+    explore(seed)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::5])
+def test_replay_equals_the_live_ledger_at_every_prefix(seed):
+    assert simulate(Program(seed), faults_for(Random(seed), 60), compares=True)
+
+
+@pytest.mark.parametrize("seed", SEEDS[::10])
+def test_on_a_real_database(seed, place, slow):
+    kinds = ["cancel", "stop", "crash", "crash", "refused", "landed", "lost"]
+    assert simulate(Program(seed), faults_for(Random(seed), 60, kinds), place=place)
+
+
+def _forget_the_oldest_effect(patch):
+    to_undo = Ledger.to_undo
+    patch(Ledger, "to_undo", lambda *arguments: (it := to_undo(*arguments))[: max(len(it) - 1, 1)])
+
+
+def _use_a_key_again(patch):
+    patch(attempts, "key_prefix", lambda call_id, attempt, store: call_id)
+
+
+def _start_tools_before_their_intent_is_stored(patch):
+    async def flush(log, force=False):
+        if type(log.ledger.facts[-1]).__name__ != "ToolStarted":
+            await really(log, force=force)
+
+    really = Log.flush
+    patch(Log, "flush", flush)
+
+
+def _forget_commit_actions_at_the_commit(patch):
+    def end_record(log, journal, change, state, *last, **options):
+        really(log, journal, change, "committed" if state == "acting" else state, *last, **options)
+
+    really = ending._end_record
+    patch(ending, "_end_record", end_record)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        _forget_the_oldest_effect,
+        _use_a_key_again,
+        _start_tools_before_their_intent_is_stored,
+        _forget_commit_actions_at_the_commit,
+    ],
+)
+def test_it_catches_a_planted_fault(plant, monkeypatch):
+    plant(monkeypatch.setattr)
+    with pytest.RaisesGroup(AssertionError, flatten_subgroups=True):
+        for seed in range(50):
+            explore(seed)

@@ -1,5 +1,7 @@
 """Makes a program's calls as users and operators would, and holds each outcome against the bank."""
 
+from contextlib import suppress
+
 import trio
 
 from tests.simulation.shop import GRACE, believed, effects_in
@@ -8,14 +10,12 @@ from trio_agents import (
     Allow,
     Answer,
     CallParkedError,
-    CallStoppedError,
     Calls,
+    CallStoppedError,
     CommitUnknownError,
     CompensationError,
     Deny,
-    ModelError,
     OnCommitError,
-    StoreError,
     TrioAgentsError,
     outcome_of,
     transaction,
@@ -34,10 +34,8 @@ async def _read(worker, stream, job, random):
                 return await stream.finish()
             if steers and not stream.committed:
                 steers = False
-                try:
+                with suppress(CallStoppedError):
                     await stream.send("and hurry")
-                except CallStoppedError:
-                    pass
     if not stream.committed:
         raise CallStoppedError("Stop was pressed")
     return stream.result
@@ -51,7 +49,10 @@ async def _in_background(worker, job, options):
             await stop.wait()
         if stop.is_set():
             await handle.stop()
-        return await handle.result()
+        # What is due goes by the wall clock, which does not jump.
+        with trio.move_on_after(3):
+            return await handle.result()
+    raise CallStoppedError("it is left to the next worker")
 
 
 async def call(worker, job, random):
@@ -61,7 +62,9 @@ async def call(worker, job, random):
         case "run":
             return (await agent.run(job.task, **options)).messages
         case "events" | "text":
-            stream = (agent.stream if job.way_in == "events" else agent.stream_text)(job.task, **options)
+            stream = (agent.stream if job.way_in == "events" else agent.stream_text)(
+                job.task, **options
+            )
             return (await _read(worker, stream, job, random)).messages
         case "background":
             return (await _in_background(worker, job, options)).messages
@@ -74,7 +77,9 @@ async def call(worker, job, random):
             async def prompt(paid: str) -> str:
                 return job.task
 
-            await (step(worker.shop.charge) | prompt | agent).invoke(job.before, conversation=CONVERSATION)
+            await (step(worker.shop.charge) | prompt | agent).invoke(
+                job.before, conversation=CONVERSATION
+            )
             return None
 
 
@@ -159,7 +164,9 @@ class Users:
         agent, random = worker.agent, self.random
         if record.state in ("parked", "resumable"):
             decisions = {
-                it.call.id: Answer("yes") if it.state == "awaiting_answer" else random.choice([Allow(), Allow(), Deny()])
+                it.call.id: Answer("yes")
+                if it.state == "awaiting_answer"
+                else random.choice([Allow(), Allow(), Deny()])
                 for it in record.waiting
             }
             if random.random() < 0.2:
@@ -192,7 +199,9 @@ class Users:
             assert kept or not self._committed.get(job.task)
             wanted = believed([message for turn in own for message in turn.messages])
             wanted += [f"paid:{job.before}"] if kept and job.before else []
-            wanted += [it for it in mailed if it.partition(":")[2] in job.names and it not in wanted]
+            wanted += [
+                it for it in mailed if it.partition(":")[2] in job.names and it not in wanted
+            ]
             assert self.bank.effects(job.names) == sorted(wanted)
             if kept and kept[0].details["ended"] == "committed":
                 assert sorted(effects_in(kept[0].messages[-1].text)) == believed(kept[0].messages)
@@ -210,11 +219,21 @@ class Users:
             return  # What a transaction does outside its agent's turn is in no turn.
         names = {name for job in self.program.jobs for name in job.names}
         mailed = [it for it in self.bank.effects(names) if it.startswith("queued")]
-        before, count, force = await self._turns(), self.random.choice([1, 1, 2]), self.random.random() < 0.7
-        ended = await self._anyone().do(lambda it: it.agent.rewind(CONVERSATION, count, force=force))
+        before, count, force = (
+            await self._turns(),
+            self.random.randint(1, len(self.program.jobs)),
+            self.random.random() < 0.7,
+        )
+        ended = await self._anyone().do(
+            lambda it: it.agent.rewind(CONVERSATION, count, force=force)
+        )
         self._expect_ours(ended)
         await self._settle()
         left = [it for it in await self._turns() if not it.details.get("note")]
-        assert left == before[:-count] if ended.value and not ended.died else left in (before, before[:-count])
+        assert (
+            left == before[:-count]
+            if ended.value and not ended.died
+            else left in (before, before[:-count])
+        )
         self._committed.clear()
         await self._check_history(mailed)

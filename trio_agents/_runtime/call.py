@@ -271,9 +271,12 @@ class Call(Generic[T]):
                 await self._park()
         except trio.Cancelled as cancellation:
             self._cancellation = cancellation
+        except errors.CommitUnknownError as error:
+            # The error that it was to be kept or parked for would say that it was undone.
+            self.errors.insert(0 if self.move("lost") else len(self.errors), error)
         except BaseException as error:
             self.errors.append(error)
-            self.move("lost" if isinstance(error, errors.CommitUnknownError) else "refused")
+            self.move("refused")
         self.move("abort")
         if self.state is State.UNDOING:
             await self._roll_back()
