@@ -10,7 +10,7 @@ from trio_agents._http import sse
 
 def decode(*pieces):
     decoder = sse.SSEDecoder()
-    return [(getattr(e, "name", b""), bytes(e)) for piece in pieces for e in decoder.feed(piece)]
+    return [event for piece in pieces for event in decoder.feed(piece)]
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\r\n", b"\r"])
@@ -35,7 +35,7 @@ def test_at_every_split(stream, expected, end):
 
 def test_a_name_belongs_to_one_event():
     stream = b"event: ping\ndata: a\n\ndata: b\n\nevent: message\ndata: c\n\n"
-    assert decode(stream) == [(b"ping", b"a"), (b"", b"b"), (b"", b"c")]
+    assert decode(stream) == [(b"ping", b"a"), (b"", b"b"), (b"message", b"c")]
 
 
 @given(
@@ -46,12 +46,11 @@ def test_the_split_never_matters(tokens):
     assert decode(stream) == decode(*[stream[at : at + 1] for at in range(len(stream))])
 
 
-def test_an_endless_event_is_refused():
+@pytest.mark.parametrize("piece", [b"x" * 2**20, b"x" * 2**20 + b"\ndata: "])
+def test_an_endless_event_is_refused(piece):
     with pytest.raises(ModelError, match="passes"):
-        decode(b"data: ", *[b"x" * 2**20] * 33)
+        decode(b"data: ", *[piece] * 33)
 
 
-@given(st.lists(st.sampled_from([b"event: a\n", b"data: b\n", b"data: \n", b"id: 1\n", b"\n"])))
-def test_the_data_is_the_same_without_names(lines):
-    stream = b"event: a\n" + b"".join(lines) + b"\n"
-    assert sse.SSEDecoder(names=False).feed(stream) == [data for _, data in decode(stream)]
+def test_comments_count_towards_no_event():
+    assert decode(*[b":" + b"x" * 2**20 + b"\n"] * 33, b"data: a\n\n") == [(b"", b"a")]

@@ -11,9 +11,9 @@ import trio
 import trustme
 
 from tests.support.server import CLOSE, RESET, STALL, chunked, head, reply, serve
-from trio_agents._http.client import default_client
+from trio_agents import ModelTimeoutError
+from trio_agents._http.body import Body
 from trio_agents._http.reply import Reply
-from trio_agents._http.service import Body
 from trio_agents._http.transport import TrioTransport
 from trio_agents.testing import cancellation_sweep
 
@@ -165,24 +165,6 @@ async def test_no_connection_is_lost_wherever_it_is_cancelled(tls):
         assert await cancellation_sweep(scenario) > 10
 
 
-@pytest.mark.parametrize("hang_up", [CLOSE, RESET])
-async def test_ours_survives_a_close_that_crosses_the_request(hang_up):
-    async with (
-        serve(OK, [hang_up], OK) as server,
-        httpx.AsyncClient(transport=TrioTransport()) as client,
-    ):
-        assert [(await client.post(server.url)).text for _ in range(2)] == ["ok", "ok"]
-
-
-async def test_a_configured_proxy_is_used(monkeypatch):
-    async with serve(reply(b"proxied")) as proxy, serve(OK) as server:
-        monkeypatch.setenv("http_proxy", proxy.url)
-        for no_proxy, expected in (("other.test", "proxied"), ("127.0.0.1", "ok")):
-            monkeypatch.setenv("no_proxy", no_proxy)
-            async with default_client(httpx.URL(server.url)) as client:
-                assert (await client.get(server.url)).text == expected
-
-
 async def test_a_forked_child_takes_none_of_its_parents_connections(monkeypatch):
     async with serve(OK) as server, httpx.AsyncClient(transport=TrioTransport()) as client:
         await client.get(server.url)
@@ -198,7 +180,9 @@ async def test_the_read_timeout_of_a_live_stream_counts_each_wait_alone(talk, st
     async with talk(chunked(*steps, *[STALL] * stalls)) as (client, _):
         got = b""
         response = await client.send(client.build_request("GET", "/", timeout=5), stream=True)
+        body = Reply(response)
         async with trio.open_nursery() as nursery:
+            body.use_nursery(nursery)
 
             async def pass_time(seconds):
                 await trio.testing.wait_all_tasks_blocked()
@@ -208,17 +192,15 @@ async def test_the_read_timeout_of_a_live_stream_counts_each_wait_alone(talk, st
 
             async def read():
                 nonlocal got
-                async for piece in response.aiter_raw():
+                while piece := await body.read():
                     got += piece
                     mock_clock.jump(100)  # A slow reader is no stall.
                     nursery.start_soon(pass_time, 6 if stalls and len(got) == 20 else 4)
 
-            with pytest.raises(httpx.ReadTimeout) if stalls else nullcontext():
+            with pytest.raises(ModelTimeoutError) if stalls else nullcontext():
                 await read()
-            await response.aclose()
+            await body.aclose()
         assert len(got) == 20
-        system = trio.lowlevel.current_root_task().child_nurseries
-        assert not [task for it in system for task in it.child_tasks if "Stall" in task.name]
 
 
 async def test_a_host_is_reached_by_its_name(transport):
@@ -227,7 +209,7 @@ async def test_a_host_is_reached_by_its_name(transport):
 
 
 async def test_more_connections_than_handshakes_at_once(monkeypatch):
-    monkeypatch.setattr("trio_agents._http.connection.MAX_HANDSHAKES", 2)
+    monkeypatch.setattr("trio_agents._http.transport.MAX_HANDSHAKES", 2)
     async with (
         serve(OK, tls=TLS) as server,
         httpx.AsyncClient(transport=TrioTransport(verify=TRUSTING)) as client,

@@ -1,6 +1,7 @@
 """`LocalModel` with its real worker process, around a fake engine."""
 
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -160,3 +161,46 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch, capsys):
     assert main(["demo"]) == 2
     said = capsys.readouterr().err
     assert 'pip install ".[local]"' in said and "--model scripted" in said
+
+
+async def test_threads_share_one_worker_until_the_last_leaves(folder):
+    async def ask():
+        async with model:
+            return (await model.chat(asking("hi"))).text
+
+    async def in_a_thread():
+        answers.append(await trio.to_thread.run_sync(trio.run, ask))
+
+    answers = []
+    async with LocalModel(folder) as model:
+        worker = (folder / "pid").read_text()
+        async with trio.open_nursery() as nursery:
+            for _ in range(3):
+                nursery.start_soon(in_a_thread)
+        assert [*answers, await ask()] == ["Done."] * 4
+        assert (folder / "pid").read_text() == worker
+    assert_gone(folder)
+    assert await ask() == "Done."
+
+
+def test_a_forked_child_asks_its_parents_worker_and_leaves_it_running(folder):
+    program = """
+import os, sys, trio, warnings
+from trio_agents import Agent
+from trio_agents.providers import LocalModel
+warnings.simplefilter("ignore")
+agent = Agent(model := LocalModel(sys.argv[1], progress=False))
+def ask():
+    print(agent.run_sync("hi").output, open(sys.argv[1] + "/pid").read(), flush=True)
+ask()
+if not os.fork():
+    ask()
+    trio.run(model.aclose)
+    os._exit(0)
+os.wait()
+ask()
+trio.run(model.aclose)
+"""
+    said = subprocess.check_output([sys.executable, "-c", program, folder], text=True, timeout=60)
+    first, *others = said.splitlines()
+    assert (first[:5], others) == ("Done.", [first] * 2)

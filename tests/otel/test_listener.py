@@ -12,9 +12,11 @@ from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.trace import SpanKind, StatusCode
 
 from tests.support.openai_chat import answer
+from tests.support.protocols import BEDROCK, CHAT, PROTOCOLS
+from tests.support.requests import recording
 from tests.support.server import reply, serve
 from tests.support.trips import MODES, Ledger
-from trio_agents import Agent, CompensationError, Content, ModelError, ModelSettings, tool
+from trio_agents import Agent, CompensationError, Content, ModelError, ModelSettings, Usage, tool
 from trio_agents.asyncio import AsyncioAgent
 from trio_agents.otel import OpenTelemetry
 from trio_agents.providers import OpenAIChat, OpenAIModeration
@@ -183,6 +185,7 @@ async def test_a_request_and_its_metrics(mode):
         "gen_ai.usage.input_tokens": 10,
         "gen_ai.usage.output_tokens": 5,
         "server.address": "127.0.0.1",
+        "server.port": int(server.url.rpartition(":")[2]),
     }
     tokens = backend.points("gen_ai.client.token.usage")
     assert {p.attributes["gen_ai.token.type"]: p.sum for p in tokens} == {"input": 10, "output": 5}
@@ -232,3 +235,38 @@ async def test_a_model_that_does_not_chat():
         agent = Agent(ScriptedModel("hi"), moderation=moderation, listeners=backend.listeners())
         await agent.run("go")
     assert backend.paths()[1:] == ["invoke_agent > chat scripted", "invoke_agent > moderation m"]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
+async def test_the_model_that_answered_and_the_answers_id(protocol, mode):
+    backend = Backend()
+    async with protocol.served(protocol.answer("hi")) as (_, model):
+        await mode(Agent(model, listeners=backend.listeners()), "go", [])
+    [told] = [span.attributes for span in backend.named("chat")]
+    expected = (model.name, None) if protocol is BEDROCK else ("served-1", "answer-1")
+    assert (told["gen_ai.response.model"], told.get("gen_ai.response.id")) == expected
+    assert (told["gen_ai.request.model"], told["server.address"]) == (model.name, "127.0.0.1")
+
+
+@pytest.mark.parametrize(
+    ("host", "name"),
+    [("a.openai.azure.com", "azure.ai.openai"), ("api.groq.com", "groq"), ("a.test", "openai")],
+)
+async def test_a_vendor_is_known_by_its_host(host, name):
+    backend = Backend()
+    async with recording(CHAT, []) as client:
+        model = CHAT.open(f"https://{host}/v1", http_client=client)
+        await Agent(model, listeners=backend.listeners()).run("go")
+    [told] = [span.attributes for span in backend.named("chat")]
+    assert (told["gen_ai.provider.name"], told["server.port"]) == (name, 443)
+
+
+@pytest.mark.parametrize("cost", [0.25, None])
+async def test_a_cost_is_reported_where_it_is_known(cost):
+    backend = Backend()
+    await Agent(ScriptedModel(["hi", Usage(9, 1, cost=cost)]), listeners=backend.listeners()).run(
+        ""
+    )
+    assert [span.attributes.get("trio_agents.usage.cost") for span in backend.spans] == [cost] * 2
+    assert [point.value for point in backend.points("trio_agents.cost")] == [cost] * bool(cost)

@@ -12,7 +12,7 @@ import trio
 from tests.support.protocols import BEDROCK
 from tests.support.requests import request
 from tests.support.server import reply, serve
-from trio_agents import AuthenticationError, Image, MissingExtraError, UserMessage
+from trio_agents import AuthenticationError, DefinitionError, Image, MissingExtraError, UserMessage
 from trio_agents.providers import Bedrock
 
 pytest.importorskip("botocore")
@@ -48,7 +48,6 @@ async def test_our_signature_equals_that_of_botocores_client(dummy_keys, monkeyp
     pytest.importorskip("botocore", "1.45")  # For the clock that this test stops.
     now = datetime.datetime(2026, 1, 2)
     monkeypatch.setattr(botocore.auth, "get_current_datetime", lambda: now)
-    monkeypatch.setattr("trio_agents.providers._bedrock.sigv4.gmtime", now.timetuple)
 
     def through_botocore(body):
         session = botocore.session.Session()
@@ -73,7 +72,7 @@ async def test_no_credential_reaches_the_debug_log(dummy_keys, caplog):
     caplog.set_level("DEBUG")
     async with BEDROCK.served(BEDROCK.answer("ok"), api_key=None, region="eu-west-1") as (_, model):
         await model.chat(request())
-    assert "botocore" in caplog.text
+    assert "x-amz-security-token:[key]" in caplog.text
     assert "a-session-token" not in caplog.text
     assert "not-a-secret" not in caplog.text
 
@@ -147,3 +146,40 @@ def test_only_signing_needs_the_extra(monkeypatch):
     assert Bedrock("m", region="us-east-1", api_key="k").name == "m"
     with pytest.raises(MissingExtraError, match="bedrock"):
         Bedrock("m", region="us-east-1")
+
+
+async def test_a_named_profile_outranks_the_environment(dummy_keys, tmp_path, monkeypatch):
+    text = "[work]\naws_access_key_id = WORK\naws_secret_access_key = s\n"
+    (tmp_path / "credentials").write_text(text)
+    (tmp_path / "config").write_text("[profile work]\nregion = eu-north-1\n")
+    async with serve(BEDROCK.answer("ok")) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_BEDROCK_RUNTIME", server.url)
+        monkeypatch.setenv("AWS_BEARER_TOKEN_BEDROCK", "someone-elses")
+        async with Bedrock("m", profile="work") as model:
+            await model.chat(request())
+    assert key_ids(server) == ["WORK"]
+    assert "/eu-north-1/" in server.requests[0].headers["authorization"]
+    with pytest.raises(DefinitionError, match="play"):
+        Bedrock("m", profile="play")
+
+
+async def test_a_profile_that_assumes_a_role(tmp_path, monkeypatch):
+    keys = (
+        "<AccessKeyId>ROLE</AccessKeyId><SecretAccessKey>s</SecretAccessKey>"
+        "<SessionToken>t</SessionToken><Expiration>2099-01-01T00:00:00Z</Expiration>"
+    )
+    issued = f"<R><AssumeRoleResult><Credentials>{keys}</Credentials></AssumeRoleResult></R>"
+    (tmp_path / "config").write_text(
+        "[profile base]\naws_access_key_id = BASE\naws_secret_access_key = s\n"
+        "[profile work]\nregion = us-east-1\nsource_profile = base\n"
+        "role_arn = arn:aws:iam::123456789012:role/agents\n"
+    )
+    async with serve(reply(issued.encode())) as sts, serve(BEDROCK.answer("ok")) as server:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_STS", sts.url)
+        async with (
+            Bedrock("m", profile="work", base_url=server.url) as model,
+            trio.open_nursery() as nursery,
+        ):
+            for _ in range(5):
+                nursery.start_soon(model.chat, request())
+    assert (key_ids(sts), key_ids(server)) == (["BASE"], ["ROLE"] * 5)

@@ -241,16 +241,6 @@ async def test_geminis_bad_key_and_blocked_prompt():
         assert (await model.chat(request())).finish_reason == "content_filter"
 
 
-@pytest.mark.parametrize("protocol", [ANTHROPIC, BEDROCK], ids=repr)
-async def test_thinking_that_a_changed_history_made_stale_is_skipped(protocol):
-    refusal = reply({"message": "The block is bound to a different conversation."}, 400)
-    async with protocol.served(refusal, protocol.answer("ok"), retries=0) as (server, model):
-        assert (await model.chat(request())).text == "ok"
-    again = server.requests[1]
-    assert b'"prefix_mismatch_behavior":"drop_block"' in again.body
-    assert "thinking-binding-controls" in f"{again.headers} {again.body}"
-
-
 async def test_a_paused_provider_side_tool_goes_on():
     search = {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {}}
     found = {"type": "web_search_tool_result", "tool_use_id": "s", "content": []}

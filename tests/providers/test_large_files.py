@@ -11,8 +11,8 @@ from tests.support.protocols import CHAT, PROTOCOLS
 from tests.support.requests import body_sent, request
 from tests.support.server import serve
 from trio_agents import Agent, Image, Invocation, ModelError, UserMessage
+from trio_agents._http import body
 from trio_agents._vocabulary.listening import Observer, current_observer
-from trio_agents.providers import _encoding
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
 
@@ -26,8 +26,8 @@ async def look() -> str:
 @pytest.mark.parametrize("last_status", [200, 400])
 async def test_a_call_encodes_a_file_once_and_keeps_no_copy(protocol, last_status, monkeypatch):
     image, encoded, kept = Image(bytes(30_000), "image/png"), [], []
-    as_base64 = _encoding._as_base64
-    monkeypatch.setattr(_encoding, "_as_base64", lambda it: encoded.append(it) or as_base64(it))
+    as_base64 = body._as_base64
+    monkeypatch.setattr(body, "_as_base64", lambda it: encoded.append(it) or as_base64(it))
 
     def answer(sent):
         assert base64.b64encode(image.data) in sent.content
@@ -37,8 +37,8 @@ async def test_a_call_encodes_a_file_once_and_keeps_no_copy(protocol, last_statu
 
     async with httpx.AsyncClient(transport=httpx.MockTransport(answer), trust_env=False) as client:
         model = protocol.open(http_client=client)
-        encode = model._encode
-        model._encode = lambda asked, stream: (
+        encode = model.encode
+        model.encode = lambda asked, stream: (
             kept.append(current_observer.get()) or encode(asked, stream)
         )
         with suppress(ModelError):

@@ -270,7 +270,7 @@ async def test_a_key_is_never_shown(ask, caplog):
 
 
 async def test_an_endless_reply_is_refused(monkeypatch):
-    monkeypatch.setattr("trio_agents.providers._http_model.MAX_STREAM_BYTES", 1000)
+    monkeypatch.setattr("trio_agents.providers._answer.MAX_STREAM_BYTES", 1000)
     with pytest.raises(ModelError, match="passes 1000"):
         await decoded(*[delta(content="x")] * 100)
     async with replaying([bytes(2**20)] * 65) as client:

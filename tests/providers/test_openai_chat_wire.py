@@ -30,6 +30,11 @@ async def decode(case, pieces):
 @pytest.mark.parametrize("case", cases("openai-chat"))
 async def test_a_recording_decodes_at_any_split(case):
     expect, body = case["expect"], body_of(case)
+    if b"tool_use_failed" in body:
+        for pieces in splits(body):
+            [call] = (await decode(case, pieces)).tool_calls
+            assert call.arguments == {"invalid_param": "value"}
+        return
     if "error" in expect:
         status, message = expect["error"]["status"], expect["error"]["message"]
         kind = {401: AuthenticationError, 429: RateLimitError}.get(status, ModelError)

@@ -12,7 +12,8 @@ from trio_agents.providers import OpenAIChat, Profile, open_model
 
 # fmt: off
 VENDORS = [
-    ("openai:m", CHAT, "OPENAI_API_KEY", "https://api.openai.com/v1/chat/completions"),
+    ("openai:m", RESPONSES, "OPENAI_API_KEY", "https://api.openai.com/v1/responses"),
+    ("openai-chat:m", CHAT, "OPENAI_API_KEY", "https://api.openai.com/v1/chat/completions"),
     ("openai-responses:m", RESPONSES, "OPENAI_API_KEY", "https://api.openai.com/v1/responses"),
     ("Anthropic:m", ANTHROPIC, "ANTHROPIC_API_KEY", "https://api.anthropic.com/v1/messages"),
     ("gemini:m", GEMINI, "GEMINI_API_KEY",
@@ -21,6 +22,8 @@ VENDORS = [
      "https://bedrock-runtime.eu-west-1.amazonaws.com/model/a.m-v1%3A0/converse"),
     ("azure:m", CHAT, "AZURE_OPENAI_API_KEY",
      "https://ours.openai.azure.com/openai/v1/chat/completions"),
+    ("azure:gpt-6-sol", RESPONSES, "AZURE_OPENAI_API_KEY",
+     "https://ours.openai.azure.com/openai/v1/responses"),
     ("azure-responses:m", RESPONSES, "AZURE_OPENAI_API_KEY",
      "https://ours.openai.azure.com/openai/v1/responses"),
     ("ollama:m:1b", CHAT, "OLLAMA_API_KEY", "http://127.0.0.1:11434/v1/chat/completions"),
@@ -56,7 +59,8 @@ async def sent_by(spec, protocol, **options):
 @pytest.mark.parametrize(("spec", "protocol", "variable", "url"), VENDORS)
 async def test_each_vendor_gets_its_own_key_and_no_other(every_key, spec, protocol, variable, url):
     sent, keys = await sent_by(spec, protocol)
-    assert (str(sent.url), keys) == (url, [variable])
+    assert (str(sent.url), keys) == (url, [variable] * ("127.0.0.1" not in url))
+    protocol = CHAT if spec == "openai:m" else protocol  # As on any other host.
     if protocol is not BEDROCK:  # It would sign.
         for host in ("example.test", "notollama.com", "api.openai.com.example.test"):
             assert (await sent_by(spec, protocol, base_url=f"https://{host}/v1"))[1] == []

@@ -8,9 +8,10 @@ import re
 import pytest
 
 from tests.support.protocols import ANTHROPIC, BEDROCK, CHAT, GEMINI, PROTOCOLS, RESPONSES
-from tests.support.requests import WEATHER, body_sent, recording, request
+from tests.support.requests import WEATHER, assert_acceptable, body_sent, recording, request
 from trio_agents import (
     AssistantMessage,
+    Audio,
     Document,
     Image,
     OutputSpec,
@@ -19,10 +20,14 @@ from trio_agents import (
     ToolResultMessage,
     UnsupportedFeatureError,
     UserMessage,
+    Video,
+    messages_from_json,
+    messages_to_json,
 )
 
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS, ids=repr)
 PNG, PDF = Image(b"a picture", "image/png"), Document(b"a report", "application/pdf", name="a.pdf")
+AUDIO, VIDEO = Audio(b"a song", "audio/x-wav"), Video(b"a film", "video/mp4")
 OLD_GEMINI = {"name": "gemini-2.5-flash"}
 NOVA_2 = {"name": "us.amazon.nova-2-lite-v1:0"}
 TOOLS = {"tools": [WEATHER]}
@@ -30,6 +35,7 @@ FORCED = {**TOOLS, "tool_choice": "required"}
 DEEPSEEK = {"profile": "deepseek", "name": "deepseek-v4-pro"}
 MISTRAL = {"profile": "mistral", "name": "mistral-small-latest"}
 GPT_OSS = {"profile": "groq", "name": "openai/gpt-oss-20b"}
+OPENAI = {"profile": "openai", "name": "gpt-9-unheard-of"}
 GROK = {"profile": "xai", "name": "grok-4.5"}
 
 
@@ -74,7 +80,28 @@ FORMS = [
       for name, level in [("gemini-3-flash-preview", "MINIMAL"), ("gemini-3.1-pro-preview", "LOW"),
                           ("gemini-3.1-flash-lite", "MINIMAL"), ("gemini-3.8-flash", "LOW")]],
     (GEMINI, OLD_GEMINI, {"reasoning": "none"},
+     "generationConfig.thinkingConfig.thinkingBudget", 128),
+    (GEMINI, {"name": "gemini-2.5-flash-lite"}, {"reasoning": "none"},
      "generationConfig.thinkingConfig.thinkingBudget", 0),
+    *[(GEMINI, {"name": name}, {"reasoning": effort},
+       "generationConfig.thinkingConfig.thinkingLevel", level)
+      for name, effort, level in [("gemini-3-pro-preview", "medium", "HIGH"),
+                                  ("gemini-4-argon", "xhigh", "HIGH"),
+                                  ("gemini-9-unheard-of", "xhigh", "XHIGH"),
+                                  ("gemini-9-unheard-of", "none", "LOW")]],
+    *[(ANTHROPIC, {"name": name}, {"reasoning": "none"}, "thinking.type", kind)
+      for name, kind in [("claude-sonnet-5", "disabled"), ("claude-haiku-5-5", "disabled"),
+                         ("claude-sonnet-5-5", "between_tools"), ("qwen3", "disabled")]],
+    (ANTHROPIC, {"name": "claude-opus-4-6@default"}, {"reasoning": "xhigh"},
+     "output_config.effort", "max"),
+    (ANTHROPIC, {"name": "claude-sonnet-4@20250514"}, {"temperature": 0, "top_p": 0.5},
+     "top_p", 0.5),
+    (BEDROCK, {"name": "us.openai.gpt-6-sol"}, {"reasoning": "low"},
+     "additionalModelRequestFields", {"reasoning": {"effort": "low"}}),
+    (CHAT, {**OPENAI, "name": "gpt-6-luna"}, {**TOOLS, "reasoning": "none", "temperature": 0},
+     "reasoning_effort", "none"),
+    (CHAT, {**OPENAI, "name": "gpt-5.4"}, {**TOOLS, "temperature": 0}, "temperature", 0),
+    (CHAT, {"name": "gpt-6-luna"}, {**TOOLS, "temperature": 0}, "temperature", 0),
     (GEMINI, {}, {"output": NUMBER}, "generationConfig.responseJsonSchema", NUMBER.schema),
     (GEMINI, {}, {"provider_tools": [{"googleSearch": {}}]}, "tools", [{"googleSearch": {}}]),
     (RESPONSES, {}, {**TOOLS, "tool_choice": "weather"}, "tool_choice.name", "weather"),
@@ -136,6 +163,27 @@ REFUSALS = [
     (GEMINI, {}, request(**TOOLS, parallel_tool_calls=False), "tool_concurrency"),
     (GEMINI, OLD_GEMINI, request(**TOOLS, provider_tools=[{"googleSearch": {}}]), "Gemini 3"),
     (RESPONSES, {}, request(stop="END"), "stop"),
+    (CHAT, OPENAI, request(**TOOLS), "OpenAIResponses"),
+    (CHAT, {**OPENAI, "name": "gpt-6-luna"}, request(**TOOLS), 'or set reasoning="none"'),
+    (CHAT, {**OPENAI, "name": "gpt-5.4"}, request(**TOOLS, reasoning="low"), "OpenAIResponses"),
+    (RESPONSES, OPENAI, request(reasoning="none"), "one of low, medium, high, xhigh$"),
+    (RESPONSES, OPENAI, request(temperature=0), "temperature"),
+    (RESPONSES, {**OPENAI, "name": "gpt-4o"}, request(reasoning="low"), "one of none$"),
+    (ANTHROPIC, {"name": "claude-sonnet-4-6"}, request(temperature=0, top_p=0.5), "not both"),
+    *[(ANTHROPIC, {"name": name}, asked, cause)
+      for name in ("claude-sonnet-5-6", "claude-ballad-7", "claude-next", "claude-fable-5-2")
+      for asked, cause in [(request(temperature=0), "temperature"), (request(**FORCED), "a tool"),
+                           (request(reasoning="none"), "off")]],
+    (BEDROCK, {"name": "qwen.qwen3-32b-v1:0"}, request(stop="END"), "stop"),
+    (BEDROCK, {"name": "us.xai.grok-4.6"}, request(top_p=0.5), "top_p"),
+    (BEDROCK, {"name": "us.openai.gpt-6-sol"}, showing(PDF), "document"),
+    (BEDROCK, {}, showing(VIDEO), "video"),
+    (ANTHROPIC, {}, showing(AUDIO), "audio"),
+    (ANTHROPIC, {}, showing(Video(url="https://a.test/a.mp4")), "video"),
+    (RESPONSES, {}, showing(VIDEO), "video"),
+    (CHAT, OPENAI, showing(VIDEO), "video"),
+    (CHAT, OPENAI, showing(Audio(b"x", "audio/ogg")), "ogg"),
+    (CHAT, {}, showing(Audio(url="https://a.test/a.mp3")), "bytes"),
     (RESPONSES, {}, request(reasoning=2000), "effort"),
     (RESPONSES, {"profile": "ollama"}, request(**TOOLS, tool_choice="weather"), "tool_choice"),
     (CHAT, {"profile": "llamacpp"}, request(**TOOLS, tool_choice="required"), "tool_choice"),
@@ -273,3 +321,67 @@ async def test_an_answer_by_tool_is_asked_for_in_the_prompt_when_no_tool_may_be_
     asked = request(**TOOLS, output=NUMBER, tool_choice="none")
     body = str(await body_sent(protocol, asked, output_mode="tool"))
     assert ("JSON Schema" in body, "final_answer" in body) == (True, False)
+
+
+SONG, FILM = (base64.b64encode(file.data).decode() for file in (AUDIO, VIDEO))
+
+
+@pytest.mark.parametrize(
+    ("protocol", "options", "file", "part"),
+    [
+        (CHAT, {}, AUDIO, {"type": "input_audio", "input_audio": {"data": SONG, "format": "wav"}}),
+        (CHAT, MISTRAL, AUDIO, {"type": "input_audio", "input_audio": SONG}),
+        (CHAT, MISTRAL, Document(url="https://a.test/a.pdf"),
+         {"type": "document_url", "document_url": "https://a.test/a.pdf"}),
+        (CHAT, {"profile": "vllm"}, VIDEO,
+         {"type": "video_url", "video_url": {"url": f"data:video/mp4;base64,{FILM}"}}),
+        (RESPONSES, {}, AUDIO,
+         {"type": "input_audio", "audio_url": f"data:audio/wav;base64,{SONG}"}),
+        (GEMINI, {}, AUDIO, {"inlineData": {"mimeType": "audio/wav", "data": SONG}}),
+        (GEMINI, {}, Video(url="gs://a/b.mp4"),
+         {"fileData": {"fileUri": "gs://a/b.mp4", "mimeType": "video/mp4"}}),
+        (BEDROCK, NOVA_2, AUDIO, {"audio": {"format": "wav", "source": {"bytes": SONG}}}),
+        (BEDROCK, NOVA_2, Video(url="s3://a/b.MOV"),
+         {"video": {"format": "mov", "source": {"s3Location": {"uri": "s3://a/b.MOV"}}}}),
+    ],
+)  # fmt: skip
+async def test_audio_video_and_documents_take_the_vendors_form(protocol, options, file, part):
+    stored = messages_from_json(messages_to_json([UserMessage(["Look.", file])]))
+    assert stored == [UserMessage(["Look.", file])]
+    [message] = (await body_sent(protocol, request(*stored), **options))[protocol.history]
+    assert (message.get("content") or message["parts"])[1] == part
+
+
+@pytest.mark.parametrize(
+    ("protocol", "name", "file", "inside"),
+    [
+        (BEDROCK, BEDROCK.model_name, PDF, True),
+        (BEDROCK, NOVA_2["name"], PNG, True),
+        (BEDROCK, NOVA_2["name"], PDF, False),
+        (BEDROCK, "qwen.qwen3-vl-235b-a22b", PNG, False),
+        (BEDROCK, "unheard.of-model", PNG, False),
+        (GEMINI, GEMINI.model_name, PNG, True),
+        (GEMINI, GEMINI.model_name, VIDEO, False),
+    ],
+)
+async def test_a_file_that_a_result_may_not_hold_follows_it(protocol, name, file, inside):
+    calls = AssistantMessage([ToolCall("a", "f"), ToolCall("b", "f")])
+    results = ToolResultMessage("a", "f", ["Here.", file]), ToolResultMessage("b", "f", "none")
+    body = await body_sent(protocol, request(UserMessage("hi"), calls, *results), name=name)
+    turn, data = body[protocol.history][2], base64.b64encode(file.data).decode()
+    first, second, *_ = turn.get("content") or turn["parts"]
+    assert ("Here." in str(first), "none" in str(second)) == (True, True)
+    assert (data in str(first), str(body).count(data)) == (inside, 1)
+    assert_acceptable(protocol, body)
+
+
+async def test_fable_on_bedrock_is_sent_no_output_config():
+    body = await body_sent(BEDROCK, request(output=NUMBER), name="us.anthropic.claude-fable-5-2")
+    assert "outputConfig" not in body
+    assert "final_answer" in str(body["toolConfig"])
+
+
+@pytest.mark.parametrize(("choice", "has_schema"), [("required", False), ("auto", True)])
+async def test_mistral_is_sent_no_schema_beside_a_forced_tool(choice, has_schema):
+    body = await body_sent(CHAT, request(**TOOLS, output=NUMBER, tool_choice=choice), **MISTRAL)
+    assert (body["tool_choice"], "response_format" in body) == (choice, has_schema)

@@ -13,6 +13,7 @@ import typing_extensions
 from tests.providers.test_wire import FOLDERS, chunk_of
 from tests.support.protocols import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES
 from tests.support.requests import WEATHER, body_sent, request
+from tests.support.server import reply
 from tests.support.wire import cases
 from trio_agents import (
     AssistantMessage,
@@ -20,6 +21,7 @@ from trio_agents import (
     Image,
     OutputSpec,
     ProviderPart,
+    Reuse,
     SystemMessage,
     Text,
     ToolCall,
@@ -60,21 +62,25 @@ def fits(value, kind):
     return isinstance(value, int | float if kind is float else kind)
 
 
+def unstreamed(body):
+    return {key: value for key, value in body.items() if not key.startswith("stream")}
+
+
 def check_chat(body):
     module = pytest.importorskip("openai.types.chat.completion_create_params")
-    assert fits(body, module.CompletionCreateParamsNonStreaming), body
+    assert fits(unstreamed(body), module.CompletionCreateParamsNonStreaming), body
 
 
 def check_responses(body):
     module = pytest.importorskip("openai.types.responses.response_create_params")
-    assert fits(body, module.ResponseCreateParamsNonStreaming), body
+    assert fits(unstreamed(body), module.ResponseCreateParamsNonStreaming), body
 
 
 def check_messages(body):
     module = pytest.importorskip("anthropic.types.message_create_params")
     # The SDK has dropped these, which only the older models take.
     body = {key: value for key, value in body.items() if key not in ("temperature", "top_p")}
-    assert fits(body, module.MessageCreateParamsNonStreaming), body
+    assert fits(unstreamed(body), module.MessageCreateParamsNonStreaming), body
 
 
 def check_gemini(body):
@@ -101,6 +107,8 @@ def check_converse(body):
 CHECKS = {CHAT: check_chat, RESPONSES: check_responses, ANTHROPIC: check_messages}
 CHECKS |= {GEMINI: check_gemini, BEDROCK: check_converse}
 MODELS = [(protocol, {}) for protocol in CHECKS] + [
+    (RESPONSES, {"name": "gpt-6-luna", "profile": "openai"}),
+    (CHAT, {"name": "gpt-5.2", "profile": "openai"}),
     (ANTHROPIC, {"name": "claude-opus-5", "citations": True}),
     (ANTHROPIC, {"name": "claude-3-7-sonnet-latest"}),
     (GEMINI, {"name": "gemini-2.5-flash"}),
@@ -126,7 +134,9 @@ SCHEMA = {"type": "object", "properties": {"n": {"type": "integer"}}, "required"
 REQUESTS = [
     request(*HISTORY, tools=[WEATHER], **settings)
     for settings in [
-        {"temperature": 0.5, "top_p": 0.9, "max_tokens": 100},
+        {"temperature": 0.5, "max_tokens": 100},
+        {"top_p": 0.9},
+        {"reuse": Reuse((2, 5), "key"), "cache_ttl": 3600},
         {"stop": ["END"]},
         {"cache": True},
         {"parallel_tool_calls": False},
@@ -148,7 +158,7 @@ async def test_every_feature(protocol, options):
         with suppress(UnsupportedFeatureError):
             CHECKS[protocol](await body_sent(protocol, asked, **options))
             checked += 1
-    assert checked >= len(REQUESTS) - 4
+    assert checked >= len(REQUESTS) - 5
 
 
 @pytest.mark.parametrize("folder", [folder for folder in FOLDERS if folder != "openai-chat"])
@@ -174,3 +184,46 @@ async def test_the_checks_can_fail(protocol):
     body[protocol.history][0]["unheard_of"] = 1
     with pytest.raises(Exception, match="unheard_of"):
         CHECKS[protocol](body)
+
+
+def output_types(module, name):
+    found = getattr(pytest.importorskip(module), name)
+    while typing.get_origin(found) is typing.Annotated:
+        found = typing.get_args(found)[0]
+    return {it.model_fields["type"].annotation.__args__[0]: it for it in typing.get_args(found)}
+
+
+@pytest.mark.parametrize(
+    ("protocol", "module", "name", "field"),
+    [
+        (RESPONSES, "openai.types.responses", "ResponseOutputItem", "output"),
+        (ANTHROPIC, "anthropic.types", "ContentBlock", "content"),
+    ],
+    ids=["responses", "anthropic"],
+)
+async def test_every_provider_side_block_of_the_sdk_goes_back_whole(protocol, module, name, field):
+    ours = {"message", "reasoning", "function_call", "text", "tool_use"}
+    kinds = output_types(module, name)
+    blocks = [
+        {it.alias or key: f"{kind}.{key}" for key, it in kinds[kind].model_fields.items()}
+        | {"type": kind}
+        for kind in sorted(kinds.keys() - ours)
+        if "thinking" not in kind
+    ]
+    assert len(blocks) > 5
+    async with protocol.served(reply(protocol.whole("", []) | {field: blocks})) as (server, model):
+        first = await model.chat(request())
+        await model.chat(request(UserMessage("hi"), first.message))
+    sent = server.requests[1].json[protocol.history][1:]
+    assert (sent if protocol is RESPONSES else sent[0]["content"]) == blocks
+
+
+async def test_every_field_of_a_responses_call_goes_back():
+    kind = output_types("openai.types.responses", "ResponseOutputItem")["function_call"]
+    call = {it.alias or key: key for key, it in kind.model_fields.items() if key != "status"}
+    call |= {"type": "function_call", "arguments": "{}"}
+    thought = {"type": "reasoning", "id": "rs", "summary": [], "encrypted_content": "x"}
+    answer = reply({"status": "completed", "output": [thought, call]})
+    async with RESPONSES.served(answer) as (server, model):
+        await model.chat(request(UserMessage("hi"), (await model.chat(request())).message))
+    assert server.requests[1].json["input"][1:3] == [thought, call]

@@ -1,11 +1,15 @@
 """Recorded Responses, Anthropic, Gemini and Bedrock traffic."""
 
 import json
+import re
+from itertools import groupby
+from urllib.parse import unquote
 
 import pytest
 
 from tests.support.protocols import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES
 from tests.support.requests import WEATHER, assert_acceptable, body_sent, request
+from tests.support.server import reply
 from tests.support.wire import body_of, case_named, cases, client_for, splits
 from trio_agents import (
     AuthenticationError,
@@ -56,6 +60,7 @@ async def test_a_recording_decodes_at_any_split(folder, case):
         status, message = expect["error"]["status"], expect["error"]["message"]
         kinds = {401: AuthenticationError, 403: AuthenticationError, 429: RateLimitError}
         kind = ContextLengthError if "MASSIVE" in case.get("note", "") else kinds.get(status)
+        kind = AuthenticationError if "Incorrect API key" in message else kind
         for pieces in splits(body):
             with pytest.raises(ModelError) as caught:
                 await chunk_of(folder, case, pieces)
@@ -64,7 +69,10 @@ async def test_a_recording_decodes_at_any_split(folder, case):
         return
     response, *others = [(await chunk_of(folder, case, it)).to_response() for it in splits(body)]
     assert others == [response] * len(others)
-    assert (response.text, response.thinking) == (expect["text"], expect["thinking"])
+    text, thinking = expect["text"], expect["thinking"]
+    if tagged := re.fullmatch(r"<think>(.*?)(?:</think>\s*|$)(.*)", text, re.DOTALL):
+        thinking, text = tagged.groups()
+    assert (response.text, response.thinking) == (text, thinking)
     assert response.refusal == expect.get("refusal", "")
     assert response.raw_finish_reason == expect["finish"]
     assert [(c.id, c.name, c.arguments, c.raw_arguments) for c in response.tool_calls] == [
@@ -81,7 +89,7 @@ async def test_a_recording_decodes_at_any_split(folder, case):
     assert (given, made) == (expect["input_tokens"] or 0, expect["output_tokens"] or 0)
     assert messages_from_json(messages_to_json([response.message])) == [response.message]
     if case["stream"] and len(body) < 30_000:
-        decoder = protocol.open(http_client=client_for(case, []))._decoder()
+        decoder = protocol.open(http_client=client_for(case, [])).decoder()
         for at in range(len(body)):
             decoder.feed(body[at : at + 1])
         decoder.close()
@@ -227,3 +235,61 @@ async def test_xais_reasoning_counts_as_output():
 
 def is_xais_reasoning(case):
     return case["vendor"] == "xai" and last_number(body_of(case), "reasoning_tokens")
+
+
+def as_reply(protocol, turn):
+    """A turn of a recorded request, as the reply that it once was."""
+    if protocol is CHAT:
+        return {"choices": [{"message": turn, "finish_reason": "stop"}]}
+    if protocol is RESPONSES:
+        return {"status": "completed", "output": [{"type": "message", **it} for it in turn]}
+    if protocol is GEMINI:
+        return {"candidates": [{"content": turn, "finishReason": "STOP"}]}
+    if protocol is BEDROCK:
+        return {"output": {"message": turn}, "stopReason": "end_turn"}
+    return {"content": turn["content"], "stop_reason": "end_turn"}
+
+
+def model_turns(folder, case):
+    body = case["request"]["body"] or {}
+    history = body.get(FOLDERS[folder].history)
+    if "error" in case["expect"] or not isinstance(history, list):
+        return []
+    if folder != "openai-responses":
+        return [it for it in history if it.get("role") in ("assistant", "model")]
+    runs = groupby(
+        history, lambda it: it.get("role", "assistant") == "assistant" and "output" not in it
+    )
+    return [list(items) for is_models, items in runs if is_models]
+
+
+def leaves(value, key=None):
+    """Each value with its key. Clients differ in where they put text, and in what is optional."""
+    if isinstance(value, dict):
+        return {leaf for key, inner in value.items() for leaf in leaves(inner, key)}
+    if isinstance(value, list):
+        return {leaf for item in value for leaf in leaves(item, key)}
+    if key == "arguments":
+        return leaves(json.loads(value))
+    if value in (None, "") or key in ("role", "status", "type"):
+        return set()
+    value = re.sub(r"(?<=</think>)\s+", "", value) if isinstance(value, str) else value
+    return {({"content": "text", "reasoning_content": "reasoning"}.get(key, key), value)}
+
+
+@pytest.mark.parametrize(
+    ("folder", "case"),
+    [it for it in recordings(*FOLDERS) if it.values[1] is None or model_turns(*it.values)],
+)
+async def test_all_that_a_recorded_client_sent_back_we_send_back(folder, case):
+    protocol = FOLDERS[folder]
+    options = {"profile": "mistral"} if case["vendor"] == "mistral" else {}
+    if protocol is BEDROCK:
+        options = {"name": unquote(case["request"]["path"].split("/")[2])}
+    for turn in model_turns(folder, case):
+        async with protocol.served(reply(as_reply(protocol, turn)), **options) as (server, model):
+            message = (await model.chat(request())).message
+            await model.chat(request(UserMessage("hi"), message, tools=[WEATHER]))
+        missing = leaves(turn) - leaves(server.requests[1].json[protocol.history])
+        # With nothing stored, an item's id goes back only after its reasoning.
+        assert not {it for it in missing if it[0] != "id" or not it[1].startswith("fc_")}

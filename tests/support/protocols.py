@@ -11,6 +11,7 @@ from . import openai_chat
 from .server import chunked, reply, serve, sse
 
 KEY = "a-key-for-tests"
+NAMED = {"model": "served-1", "id": "answer-1"}
 
 
 class Protocol:
@@ -60,7 +61,7 @@ class Protocol:
 
 class Chat(Protocol):
     def events(self, pieces, calls):
-        events = [openai_chat.delta(role="assistant")]
+        events = [sse({"choices": [{"index": 0, "delta": {"role": "assistant"}}], **NAMED})]
         events += [openai_chat.delta(content=piece) for piece in pieces]
         for at, (id, name, arguments) in enumerate(calls):
             events.append(openai_chat.call_delta(at, json.dumps(arguments), name, id))
@@ -70,7 +71,7 @@ class Chat(Protocol):
     def whole(self, text, calls):
         made = [{"id": i, "function": {"name": n, "arguments": json.dumps(a)}} for i, n, a in calls]
         choice = {"message": {"content": text, "tool_calls": made}, "finish_reason": "stop"}
-        return {"choices": [choice], "usage": openai_chat.USAGE}
+        return {"choices": [choice], "usage": openai_chat.USAGE, **NAMED}
 
     def failure(self, status):
         return sse({"error": {"message": "it broke", "code": status}})
@@ -108,7 +109,7 @@ class Responses(Protocol):
             call = {"type": "function_call", "id": f"fc_{id}", "call_id": id, "name": name}
             output.append({**call, "arguments": json.dumps(arguments)})
         usage = {"input_tokens": 10, "output_tokens": 5}
-        return {"status": "completed", "output": output, "usage": usage}
+        return {"status": "completed", "output": output, "usage": usage, **NAMED}
 
     def failure(self, status):
         code = {400: "invalid_prompt", 429: "rate_limit_exceeded"}.get(status, "server_error")
@@ -122,7 +123,7 @@ class Responses(Protocol):
 class Messages(Protocol):
     def events(self, pieces, calls):
         usage = {"input_tokens": 10, "output_tokens": 1}
-        events = [typed("message_start", message={"content": [], "usage": usage})]
+        events = [typed("message_start", message={"content": [], "usage": usage, **NAMED})]
         for at, block in enumerate(self.whole("".join(pieces), calls)["content"]):
             if block["type"] == "text":
                 begun = {**block, "text": ""}
@@ -140,7 +141,7 @@ class Messages(Protocol):
         content = [{"type": "text", "text": text}] if text else []
         content += [{"type": "tool_use", "id": i, "name": n, "input": a} for i, n, a in calls]
         usage = {"input_tokens": 10, "output_tokens": 5}
-        return {"content": content, "stop_reason": "end_turn", "usage": usage}
+        return {"content": content, "stop_reason": "end_turn", "usage": usage, **NAMED}
 
     def failure(self, status):
         kind = {400: "invalid_request", 429: "rate_limit"}.get(status, "overloaded")
@@ -166,6 +167,8 @@ class GenerateContent(Protocol):
         return {
             "candidates": [{"content": content, "finishReason": "STOP"}],
             "usageMetadata": {"promptTokenCount": 10, "candidatesTokenCount": 5},
+            "modelVersion": NAMED["model"],
+            "responseId": NAMED["id"],
         }
 
     def failure(self, status):

@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import httpx
 
-from trio_agents import ChatRequest, ModelSettings, ToolSpec, UserMessage
+from trio_agents import ChatRequest, Listener, ModelSettings, ToolSpec, UserMessage
 
 from .protocols import ANTHROPIC, BEDROCK, CHAT, GEMINI, RESPONSES
 
@@ -15,9 +15,20 @@ WEATHER = ToolSpec(
 )
 
 
-def request(*messages, tools=(), output=None, **settings):
+def request(*messages, tools=(), output=None, reuse=None, **settings):
     messages = messages or [UserMessage("hi")]
-    return ChatRequest(messages, tools=tools, output=output, settings=ModelSettings(**settings))
+    chosen = ModelSettings(**settings)
+    return ChatRequest(messages, tools=tools, output=output, reuse=reuse, settings=chosen)
+
+
+class Retries(Listener):
+    """The error and the delay of each request that is sent again."""
+
+    def __init__(self):
+        self.seen = []
+
+    def on_retry(self, invocation, error, delay):
+        self.seen.append((error, delay))
 
 
 def recording(protocol, sent):

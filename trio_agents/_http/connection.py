@@ -1,11 +1,10 @@
 """One TCP connection, with or without TLS, that pays per network read."""
 
 import math
-import re
 import socket
 import ssl
 from collections.abc import Awaitable, Callable
-from weakref import WeakKeyDictionary
+from contextlib import suppress
 
 import trio
 from trio import current_time
@@ -17,27 +16,24 @@ _READ_SIZE = 64 * 1024  # Above 128 KiB, malloc maps and unmaps memory for each 
 _SEND_SIZE = 256 * 1024
 _WAITS_OF_A_LIVE_STREAM = 3
 _RECORD_SIZE = 16 * 1024
-MAX_HANDSHAKES = 48
-_IPV4 = re.compile(r"\d+(\.\d+){3}")
-
-_handshakes: trio.lowlevel.RunVar[WeakKeyDictionary[ssl.SSLContext, trio.Semaphore] | None] = (
-    trio.lowlevel.RunVar("trio_agents.handshakes")
-)
+_TURN_SECONDS = 0.05
 
 
 class Connection:
     """Raises `TimeoutError` when one wait outlasts `patience`, and other `OSError`s as they come.
 
-    It belongs to no Trio run, and closes without a checkpoint.
+    It belongs to no Trio run, and closes without a checkpoint. A reader that has a nursery lends
+    it as `nursery`, for the stall timer of a live response.
     """
 
-    __slots__ = ("_socket", "_timer", "_waits", "idle_since")
+    __slots__ = ("_socket", "_timer", "_waits", "idle_since", "nursery")
 
     def __init__(self, raw: socket.socket) -> None:
         self._socket = raw
         self._timer: StallTimer | None = None
         self._waits = 0
         self.idle_since = 0.0
+        self.nursery: trio.Nursery | None = None
 
     async def _wait(
         self, ready: Callable[[socket.socket], Awaitable[None]], patience: float
@@ -62,8 +58,9 @@ class Connection:
             if (timer := self._timer) is None:
                 await self._wait(wait_readable, patience)
                 self._waits += 1
-                if self._waits >= _WAITS_OF_A_LIVE_STREAM and 0 < patience < math.inf:
-                    self._timer = StallTimer(self._socket, patience)
+                is_live = self._waits >= _WAITS_OF_A_LIVE_STREAM
+                if is_live and self.nursery is not None and 0 < patience < math.inf:
+                    self._timer = StallTimer(self.nursery, self._socket, patience)
             else:
                 timer.due = current_time() + patience
                 try:
@@ -77,12 +74,10 @@ class Connection:
             except BlockingIOError:
                 continue
 
-    def end_response(self) -> bool:
-        """Stop the stall timer, and say whether there was one."""
-        timer, self._timer, self._waits = self._timer, None, 0
-        if timer is not None:
-            timer.stop()
-        return timer is not None
+    def end_response(self) -> None:
+        if self._timer is not None:
+            self._timer.stop()
+        self._timer, self._waits, self.nursery = None, 0, None
 
     def is_quiet(self) -> bool:
         """Whether an idle connection is still open, with nothing unasked-for on it."""
@@ -106,17 +101,25 @@ class TLSConnection(Connection):
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = context.wrap_bio(self._incoming, self._outgoing, server_hostname=hostname)
 
-    async def handshake(self) -> None:
+    async def greet(self, patience: float) -> None:
+        """Begin the handshake, and wait for no longer than `patience` for the server's reply."""
+        with suppress(ssl.SSLWantReadError):
+            self._tls.do_handshake()
+        await super().send(self._outgoing.read(), math.inf)
+        with suppress(TimeoutError):
+            await self._wait(wait_readable, patience)
+
+    async def finish_handshake(self) -> None:
         while True:
-            try:
+            if flight := self._outgoing.read():
+                await super().send(flight, math.inf)
+            if data := await super().receive(math.inf):
+                self._incoming.write(data)
+            else:
+                self._incoming.write_eof()
+            with suppress(ssl.SSLWantReadError):
                 # The last flight stays in the buffer, and leaves with the request.
                 return self._tls.do_handshake()
-            except ssl.SSLWantReadError:
-                await super().send(self._outgoing.read(), math.inf)
-                if data := await super().receive(math.inf):
-                    self._incoming.write(data)
-                else:
-                    self._incoming.write_eof()
 
     async def send(self, data: bytes, patience: float) -> None:
         # In slices, so that a large request is never held twice, nor encrypted in one long step.
@@ -149,36 +152,22 @@ class TLSConnection(Connection):
         return not self._incoming.eof and super().is_quiet()
 
 
-def _handshake_turns(context: ssl.SSLContext) -> trio.Semaphore:
-    """A handshake holds large buffers, and more of them at once would only wait for the CPU."""
-    if (turns := _handshakes.get(None)) is None:
-        _handshakes.set(turns := WeakKeyDictionary())
-    if context not in turns:
-        turns[context] = trio.Semaphore(MAX_HANDSHAKES)
-    return turns[context]
+async def start_tls(
+    raw: socket.socket, host: str, context: ssl.SSLContext, turns: trio.Semaphore, patience: float
+) -> Connection:
+    """Take over a connected socket, and close it if the handshake fails or is cancelled.
 
-
-async def _open_tcp(host: str, port: int) -> int:
-    if not _IPV4.fullmatch(host):
-        return (await trio.open_tcp_stream(host, port)).socket.detach()
-    # With one address there is no race to run, nor a nursery to run it in.
-    with trio.socket.socket() as tcp:
-        tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        await tcp.connect((host, port))
-        return tcp.detach()
-
-
-async def connect(host: str, port: int, tls: ssl.SSLContext | None) -> Connection:
-    """Connect, and leave nothing open if that fails or is cancelled."""
-    raw = socket.socket(fileno=await _open_tcp(host, port))
+    A handshake holds large buffers, so those that would only wait for the CPU take turns. One
+    that waits for a distant server soon gives its turn up. Waiting for a turn is no timeout.
+    """
     try:
-        raw.setblocking(False)
-        if tls is None:
-            return Connection(raw)
-        async with _handshake_turns(tls):
-            connection = TLSConnection(raw, tls, host)
-            await connection.handshake()
+        async with turns:
+            connection = TLSConnection(raw, context, host)
+            await connection.greet(min(_TURN_SECONDS, patience))
+        with trio.move_on_after(patience):
+            await connection.finish_handshake()
+            return connection
+        raise TimeoutError("timed out")
     except BaseException:
         raw.close()
         raise
-    return connection

@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import httptools
 import httpx
+import trio
 
 from .connection import Connection
-from .stall import StallTimer
 
 MAX_HEAD_BYTES = 100 * 1024
 # Under this key a response's extensions hold its `Exchange`, to be read with no generator between.
@@ -64,7 +64,9 @@ class _ResponseParts:
     def on_message_complete(self) -> None:
         if self.status:
             self.complete = True
-            self.reusable = self.parser.should_keep_alive()
+            # llama-server offers to keep a connection, and then closes it after a stream.
+            lies = (b"Server", b"llama.cpp") in self.headers
+            self.reusable = self.parser.should_keep_alive() and not lies
 
     def ends_with_connection(self) -> bool:
         names = {name.lower() for name, _ in self.headers}
@@ -95,9 +97,11 @@ class Exchange(httpx.AsyncByteStream):
             await self.aclose()
             raise
         extensions = {EXCHANGE: self, "http_version": b"HTTP/1.1"}
-        return httpx.Response(
+        response = httpx.Response(
             self._parts.status, headers=self._parts.headers, stream=self, extensions=extensions
         )
+        response.headers.encoding = "iso-8859-1"  # Or httpx decodes them all, to guess.
+        return response
 
     async def _send(self, head: bytes) -> None:
         assert self._connection is not None
@@ -112,6 +116,11 @@ class Exchange(httpx.AsyncByteStream):
             # A server may answer 413 and hang up before it has read everything. Reading tells.
             return
         self._sent = True
+
+    def use_nursery(self, nursery: trio.Nursery) -> None:
+        """Let the stall timer run there. It stops when the exchange is closed."""
+        if self._connection is not None:
+            self._connection.nursery = nursery
 
     async def read(self, *, head_only: bool = False) -> bytes:
         """All of the body that has arrived, or `b""` at its end. Waits only if there is none."""
@@ -167,10 +176,8 @@ class Exchange(httpx.AsyncByteStream):
         connection, self._connection = self._connection, None
         if connection is not None:
             self._parts.parser = None  # Ends a reference cycle.
-            had_timer = connection.end_response()
+            connection.end_response()
             if self._parts.reusable and self._sent:
                 self._release(connection)
             else:
                 connection.close()
-            if had_timer:
-                await StallTimer.wait_for_stopped()

@@ -15,10 +15,23 @@ MAX_MESSAGE_CHARACTERS = 2000
 REDIRECTED = "the server redirects, and keys never follow a redirect; correct base_url"
 ILLEGAL_HEADER = "the request has a header with an illegal character"
 
+STALE_CONNECTION = "stale_connection"
+
+# These are looked for in an error's message and in its codes.
 _TOO_LONG = (
     r"context[ _-](length|window|size)|too[ _]many[ _]\w*[ _]?tokens|input token count"
-    r"|(prompt|input|messages) (is|are) too (long|large)|maximum (prompt length|number of tokens)"
-    r"|input tokens exceed"
+    r"|(prompt|input|messages) (is |are )?too (long|large)|input tokens exceed"
+    r"|maximum (prompt length|model length|number of tokens)|model token limit"
+    r"|reduce the length of the messages|range of input length|`inputs` tokens \+"
+)
+_CONTEXT_FULL_500 = r"context size has been exceeded|exceeds the (available )?context"
+# Groq refuses what its model wrote, and another sample may do.
+_GARBLED = r"tool_use_failed|output_parse_failed"
+_WRONG_KEY = r"incorrect api key"  # xAI says so with a 400.
+# Gemini words a rate limit as OpenAI words spent credit, so "quota" in a message tells nothing.
+_NO_CREDIT = (
+    r"insufficient[_ ](quota|balance)|exceeded_current_quota|credit_balance_exhausted"
+    r"|spend(ing)?[_ ](limit|cap)|billing_hard_limit|available credits|credits are depleted"
 )
 # What an error in mid-stream, which has no status of its own, would have had.
 _STATUS_OF_CODE = {
@@ -27,6 +40,7 @@ _STATUS_OF_CODE = {
     "permission_error": 403,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
+    "insufficient_quota": 429,
     "conflict_error": 409,
     "api_error": 500,
     "timeout_error": 504,
@@ -34,6 +48,10 @@ _STATUS_OF_CODE = {
     "server_error": 500,
     "overloaded_error": 529,
 }
+
+
+class StaleConnectionError(httpx.RemoteProtocolError):
+    """A reused connection ended with no byte of a reply. The server may have had the request."""
 
 
 def _describe(body: Any) -> tuple[str, list[Any]]:
@@ -63,17 +81,30 @@ def error_from_body(body: Any, status: int = 200, *, like: int | None = None) ->
         statuses = (_STATUS_OF_CODE.get(c) if isinstance(c, str) else c for c in codes)
         like = next((s for s in statuses if isinstance(s, int) and 400 <= s < 600), None)
     like = like or status
-    kind = errors.ModelError
-    if like in (401, 403):
-        kind = errors.AuthenticationError
-    elif like == 429:
-        kind = errors.RateLimitError
-    elif like in (408, 504):
-        kind = errors.ModelTimeoutError
-    elif like < 500 and re.search(_TOO_LONG, " ".join([message, *names]), re.IGNORECASE):
-        kind = errors.ContextLengthError
-    retryable = like in (408, 409, 429) or like >= 500
+    kind, retryable = _classify(like, " ".join([message, *names, _upstream(body)]).lower())
     return kind(message, status=status, code=next(iter(names), None), retryable=retryable)
+
+
+def _upstream(body: Any) -> str:
+    """OpenRouter's own message is general, and it passes the vendor's on beside it."""
+    try:
+        return str(body.get("error", body)["metadata"]["raw"])[:MAX_MESSAGE_CHARACTERS]
+    except (AttributeError, LookupError, TypeError):
+        return ""
+
+
+def _classify(status: int, words: str) -> tuple[type[errors.ModelError], bool]:
+    """The class of an error, and whether the same request may succeed later."""
+    if status in (401, 403) or (status == 400 and re.search(_WRONG_KEY, words)):
+        return errors.AuthenticationError, False
+    if status == 429:
+        spent = re.search(_NO_CREDIT, words)
+        return (errors.ModelError, False) if spent else (errors.RateLimitError, True)
+    if status in (408, 504):
+        return errors.ModelTimeoutError, True
+    if re.search(_TOO_LONG if status < 500 else _CONTEXT_FULL_500, words):
+        return errors.ContextLengthError, False
+    return errors.ModelError, status == 409 or status >= 500 or bool(re.search(_GARBLED, words))
 
 
 def error_from_response(response: httpx.Response, body: bytes) -> errors.ModelError:
@@ -119,7 +150,9 @@ def error_from_transport(
         # h11 quotes the header's value, which may be a key.
         return kind(ILLEGAL_HEADER)
     detail = f"{type(error).__name__}: {error}".removesuffix(": ")
-    return kind(f"the request to {host} failed ({detail})", status=status, retryable=True)
+    code = STALE_CONNECTION if isinstance(error, StaleConnectionError) else None
+    message = f"the request to {host} failed ({detail})"
+    return kind(message, status=status, code=code, retryable=True)
 
 
 def not_the_protocol(data: bytes, reason: object = "") -> errors.ModelError:

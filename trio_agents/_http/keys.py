@@ -1,12 +1,17 @@
 """Finds a service's address and key, and keeps each vendor's key from other hosts."""
 
 import os
+from collections.abc import Awaitable, Callable
+from typing import TypeAlias
 from urllib.parse import urlsplit
 
 import httpx
 from attrs import frozen
 
 from .._vocabulary.errors import AuthenticationError, DefinitionError
+
+#: A key, or an async function that gives the current one before each request.
+ApiKey: TypeAlias = str | Callable[[], Awaitable[str]]
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
@@ -27,30 +32,49 @@ class Vendor:
         under = f".{host}".endswith(tuple([f".{domain}" for domain in self.domains]))
         return under or host == urlsplit(self.base_url).hostname
 
-    def resolve(self, base_url: str | None, api_key: str | None) -> tuple[httpx.URL, str]:
-        """The address to use, and its key or `""`.
-
-        A key from the environment goes only to the vendor, to the address that the environment
-        names, or to this machine.
-        """
-        usual = (self.url_variable and os.environ.get(self.url_variable)) or self.base_url
-        if not (base_url or usual):
+    def address(self, base_url: str | None) -> httpx.URL:
+        if not (address := base_url or self._named_address() or self.base_url):
             raise DefinitionError(f"no address: set {self.url_variable or 'one'} or pass base_url=")
-        url = _parse(base_url or usual)
+        return parse_url(address)
+
+    def trusts(self, url: httpx.URL) -> bool:
+        """Whether the environment's credentials may go there.
+
+        They go only to the vendor, or to the server that its address variable names. The port
+        counts, as any program may listen on another.
+        """
+        if self.owns(url.host):
+            return True
+        named = self._named_address()
+        return bool(named) and _server(url) == _server(parse_url(named))
+
+    def resolve(self, base_url: str | None, api_key: ApiKey | None) -> tuple[httpx.URL, ApiKey]:
+        """The address to use, and its key or `""`."""
+        url = self.address(base_url)
         if api_key is None:
-            at_home = self.owns(url.host)
-            trusted = at_home or url.host in (*_LOOPBACK, httpx.URL(usual).host)
             found = filter(None, map(os.environ.get, self.key_variables))
-            api_key = next(found, "") if trusted else ""
-            if not api_key and at_home and self.needs_key and self.key_variables:
+            api_key = next(found, "") if self.trusts(url) else ""
+            if not api_key and self.owns(url.host) and self.needs_key and self.key_variables:
                 raise AuthenticationError(f"no key: set {self.key_variables[0]} or pass api_key=")
-        api_key = api_key.strip()
-        if not (api_key.isascii() and api_key.isprintable()):
-            raise AuthenticationError("the key has a line break or a character that is not ASCII")
-        return url, api_key
+        return url, checked_key(api_key) if isinstance(api_key, str) else api_key
+
+    def _named_address(self) -> str:
+        return os.environ.get(self.url_variable, "") if self.url_variable else ""
 
 
-def _parse(address: str) -> httpx.URL:
+def checked_key(key: object) -> str:
+    if not isinstance(key, str):
+        raise DefinitionError(f"a key must be a string, not {type(key).__name__}")
+    if not ((key := key.strip()).isascii() and key.isprintable()):
+        raise AuthenticationError("the key has a line break or a character that is not ASCII")
+    return key
+
+
+def _server(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, "localhost" if url.host in _LOOPBACK else url.host, url.port
+
+
+def parse_url(address: str | httpx.URL) -> httpx.URL:
     try:
         url = httpx.URL(address)
     except httpx.InvalidURL:

@@ -1,6 +1,6 @@
 """Reads and closes a response's body, whichever transport it came by."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from typing import cast
 
@@ -19,15 +19,23 @@ _MAX_BUFFERED_PIECES = 65536
 class Reply:
     """A response whose body has not been read. It must be closed."""
 
-    __slots__ = ("_exchange", "_pieces", "response")
+    __slots__ = ("_exchange", "_on_close", "_pieces", "response")
 
-    def __init__(self, response: httpx.Response) -> None:
+    def __init__(
+        self, response: httpx.Response, on_close: Callable[[], None] | None = None
+    ) -> None:
+        self._on_close = on_close
         self.response = response
         self._exchange: Exchange | None = response.extensions.get(EXCHANGE)
         self._pieces: AsyncGenerator[bytes] | None = None
         if self._exchange is None or response.is_closed or "content-encoding" in response.headers:
             self._exchange = None
             self._pieces = cast("AsyncGenerator[bytes]", response.aiter_bytes())
+
+    def use_nursery(self, nursery: trio.Nursery) -> None:
+        """Lend a nursery until the reply is closed, which makes each wait for a token cheaper."""
+        if self._exchange is not None:
+            self._exchange.use_nursery(nursery)
 
     async def read(self) -> bytes:
         """The next bytes, or `b""` at the end."""
@@ -65,6 +73,13 @@ class Reply:
 
     async def aclose(self) -> None:
         """Never raises `Cancelled`."""
+        try:
+            await self._close()
+        finally:
+            if self._on_close is not None:
+                self._on_close()
+
+    async def _close(self) -> None:
         if self._exchange is not None:
             await self._exchange.aclose()
             self.response.stream = self._exchange  # httpx's wrapper is in a cycle with it.

@@ -1,16 +1,23 @@
-"""What every remote service shares: its client, its errors and its retries."""
+"""What every remote service shares: its client, its key, its errors and its retries."""
 
 import itertools
-import re
 from base64 import b64encode
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Self, TypedDict, TypeVar
 
 import httpx
 import trio
 
-from .._vocabulary.errors import DefinitionError, ModelError
-from .client import DEFAULT_TIMEOUT, default_client
+from .._offload import require_async
+from .._per_run import PerRun
+from .._vocabulary.errors import (
+    AuthenticationError,
+    DefinitionError,
+    ModelError,
+    TrioAgentsError,
+)
+from .body import Body
+from .client import DEFAULT_TIMEOUT, LentClient, OwnClient
 from .failures import (
     ILLEGAL_HEADER,
     REDIRECTED,
@@ -18,8 +25,10 @@ from .failures import (
     error_from_transport,
     not_the_protocol,
 )
+from .keys import ApiKey, checked_key
 from .reply import Reply
 from .retry import wait_to_retry
+from .secrets import redact, secrets_in
 
 T = TypeVar("T")
 
@@ -28,9 +37,10 @@ MAX_ERROR_BYTES = 1024 * 1024
 SHAPE_ERRORS = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 
 _HTTPX_TIMEOUT = httpx.Timeout(5.0)
-_NO_AUTH = httpx.Auth()
-_SECRET = re.compile("auth|key|token|secret", re.IGNORECASE)
-_SHORTEST_SECRET = 8  # A shorter key is a placeholder, and hiding it would garble messages.
+_NO_KEY_SENT = (
+    "No key was sent. One from the environment goes only to its vendor, or to the server in the "
+    "vendor's address variable; for any other, pass api_key=."
+)
 
 
 class ServiceOptions(TypedDict, total=False):
@@ -41,45 +51,20 @@ class ServiceOptions(TypedDict, total=False):
     timeout: float | httpx.Timeout | None
 
 
-class Body(httpx.ByteStream):
-    """A request's body, in pieces that are sent without being joined.
-
-    httpx's own is a generator, which its transport leaves suspended if a write is cancelled.
-    """
-
-    def __init__(self, *pieces: bytes) -> None:
-        self._pieces = pieces
-
-    def __iter__(self) -> Iterator[bytes]:
-        return iter(self._pieces)
-
-    def __aiter__(self) -> Self:
-        self._rest = iter(self)
-        return self
-
-    async def __anext__(self) -> bytes:
-        for data in self._rest:
-            return data
-        raise StopAsyncIteration
-
-
-def _without(secret: str, message: str) -> str:
-    """A long message is cut, and the cut may fall inside the secret."""
-    message = message.replace(secret, "[key]")
-    before, start, rest = message.rpartition(secret[: 2 * _SHORTEST_SECRET])
-    is_cut = start and secret.startswith(start + rest.rstrip("'\""))
-    return f"{before}[key]" if is_cut else message
-
-
 class HTTPService:
-    """Posts JSON under one base URL. Closing it closes its own client, and never the user's."""
+    """Posts JSON under one base URL, with `api_key` in `key_header`.
+
+    Leaving the last `async with` closes its own connections, and never the user's client. It
+    can be used again afterwards.
+    """
 
     def __init__(
         self,
         base_url: httpx.URL,
         headers: Mapping[str, str],
-        api_key: str,
+        api_key: ApiKey,
         *,
+        key_header: str = "authorization",
         http_client: httpx.AsyncClient | None = None,
         retries: int = 2,
         timeout: float | httpx.Timeout | None = None,
@@ -87,134 +72,157 @@ class HTTPService:
         if retries < 0:
             raise DefinitionError("retries must not be negative")
         self._retries = retries
-        self._owns_client = http_client is None
-        self._client = client = http_client or default_client(base_url)
-        self._auth = client.auth or _NO_AUTH
-        self._secrets = {api_key, base_url.password}
+        self._client = OwnClient(base_url) if http_client is None else LentClient(http_client)
+        self._entered: PerRun[list[None]] = PerRun(list)
+        self._password = base_url.password
         # httpx logs each URL, so a password moves into its header.
         self._base_url = base_url.copy_with(userinfo=b"") if base_url.userinfo else base_url
         self._urls: dict[str, httpx.URL] = {}
         self._headers = httpx.Headers({"host": base_url.netloc.decode()})
-        if http_client is None:
-            self._headers.update({"user-agent": "trio_agents", "accept-encoding": "identity"})
-        else:
-            self._headers.update(client.headers)
+        self._headers.update(self._client.headers)
         self._headers.update({"content-type": "application/json", **headers})
+        self._key_header = key_header.lower()
+        self._get_key = None
+        if callable(api_key):
+            require_async("api_key", api_key)
+            self._get_key = api_key
+        elif key := checked_key(api_key):
+            self._headers[key_header] = self._as_header(key)
         if base_url.userinfo:
             login = b64encode(f"{base_url.username}:{base_url.password}".encode())
             self._headers["authorization"] = f"Basic {login.decode()}"
         if timeout is None:
             # httpx's default of 5 s is nobody's choice for a model.
-            timeout = DEFAULT_TIMEOUT if client.timeout == _HTTPX_TIMEOUT else client.timeout
+            theirs = self._client.httpx.timeout
+            timeout = DEFAULT_TIMEOUT if theirs == _HTTPX_TIMEOUT else theirs
         self._extensions = {"timeout": httpx.Timeout(timeout).as_dict()}
 
     async def __aenter__(self) -> Self:
+        self._entered.get().append(None)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+        entered = self._entered.get()
+        del entered[-1:]
+        if not entered:
+            await self.aclose()
 
     async def aclose(self) -> None:
         """Close the connections. Never raises `Cancelled`, so it cannot hide a commit."""
-        if self._owns_client:
-            with trio.move_on_after(5, shield=True):
-                await self._client.aclose()
+        with trio.move_on_after(5, shield=True):
+            await self._client.aclose()
 
-    async def _sign(self, request: httpx.Request) -> None:
-        """Add what cannot be prepared once. It is called for each attempt."""
+    async def _authenticate(self, request: httpx.Request) -> None:
+        """Add the credentials that cannot be prepared once. It is called for each attempt."""
+        if self._get_key is not None:
+            request.headers[self._key_header] = await self._current_key_header()
 
-    def _explain(self, response: httpx.Response, body: bytes) -> ModelError:
-        """The error for a status other than 2xx."""
+    def _as_header(self, key: str) -> str:
+        return f"Bearer {key}" if self._key_header == "authorization" else key
+
+    async def _current_key_header(self) -> str:
+        assert self._get_key is not None
+        try:
+            key = await self._get_key()
+        except TrioAgentsError:
+            raise
+        except Exception as error:
+            kind = type(error).__name__
+            raise AuthenticationError(f"the api_key function raised {kind}") from error
+        if not (key := checked_key(key)):
+            raise AuthenticationError("the api_key function gave an empty key")
+        return self._as_header(key)
+
+    def _refused(self, response: httpx.Response, body: bytes) -> ModelError | Reply:
+        """The error for a status other than 2xx, or the answer that it stands for."""
         return error_from_response(response, body)
 
-    def _redact(self, error: ModelError, headers: Mapping[str, str] | None) -> None:
-        """Providers quote a wrong key back."""
-        sent = [*self._headers.items(), *(headers or {}).items()]
-        keys = [value.split()[-1] for name, value in sent if value.strip() and _SECRET.search(name)]
-        for secret in (*self._secrets, *keys):
-            if len(secret) < _SHORTEST_SECRET:
-                continue
-            error.code = error.code and error.code.replace(secret, "[key]")
-            if (message := _without(secret, error.message)) != error.message:
-                error.message = message
-                error.args, error.__cause__, error.__context__ = (error.message,), None, None
+    def _redact(self, error: ModelError, request: httpx.Request) -> None:
+        redact(error, [self._password, *secrets_in(request.headers, self._key_header)])
 
     def _url(self, path: str) -> httpx.URL:
         if (url := self._urls.get(path)) is None:
             base, tail = self._base_url, httpx.URL(path)
             raw_path = base.raw_path.partition(b"?")[0].rstrip(b"/") + tail.raw_path
             url = base.copy_with(raw_path=raw_path)
-            if params := self._client.params.merge(base.params):
+            if params := self._client.httpx.params.merge(base.params):
                 url = url.copy_merge_params(params)
             self._urls[path] = url
         return url
 
     async def _open(self, path: str, body: Body, headers: Mapping[str, str] | None) -> Reply:
         """Make one attempt, and return its reply if the status is 2xx."""
+        self._client.check()
         request = httpx.Request(
-            "POST",
-            self._url(path),
-            headers=self._headers,
-            stream=body if self._owns_client else Body(b"".join(body)),
-            extensions=self._extensions,
+            "POST", self._url(path), headers=self._headers, stream=body, extensions=self._extensions
         )
-        if not self._owns_client:
-            request.read()  # For its hooks and its auth.
         request.headers["content-length"] = str(sum(map(len, body)))
         if headers:
             try:
                 request.headers.update(headers)
             except UnicodeEncodeError:  # It holds the header's value, which may be a key.
                 raise ModelError(ILLEGAL_HEADER) from None
-        await self._sign(request)
+        await self._authenticate(request)
         try:
-            response = await self._client.send(
-                request, stream=True, auth=self._auth, follow_redirects=False
-            )
+            reply = await self._send(request)
+            if 200 <= reply.response.status_code < 300:
+                return reply
+            return await self._raise_refusal(request, reply)
+        except ModelError as error:
+            self._redact(error, request)
+            raise
+
+    async def _send(self, request: httpx.Request) -> Reply:
+        try:
+            return await self._client.send(request)
         except httpx.RequestError as error:
             cause = None if isinstance(error, httpx.LocalProtocolError) else error
             raise error_from_transport(error, request.url.host, None) from cause
         except httpx.InvalidURL:  # httpx parses a redirect's address even if it does not follow it.
             raise ModelError(REDIRECTED) from None
-        reply = Reply(response)
-        if 200 <= response.status_code < 300:
-            return reply
+
+    async def _raise_refusal(self, request: httpx.Request, reply: Reply) -> Reply:
         try:
             explanation = await reply.read_all(MAX_ERROR_BYTES)
         except ModelError:
             explanation = b""
         finally:
             await reply.aclose()
-        raise self._explain(response, explanation)
+        error = self._refused(reply.response, explanation)
+        if isinstance(error, Reply):
+            return error
+        if isinstance(error, AuthenticationError):
+            sent = request.headers.get(self._key_header)
+            if self._get_key is not None:  # The key may have been rotated on the way.
+                error.retryable = await self._current_key_header() != sent
+            elif not secrets_in(request.headers, self._key_header):
+                error.add_note(_NO_KEY_SENT)
+        raise error
 
-    async def _pause_or_raise(
-        self, error: ModelError, retries_made: int | None, headers: Mapping[str, str] | None
-    ) -> None:
-        """Wait for the next attempt, if there is to be one. With no count it is too late."""
-        self._redact(error, headers)
-        if retries_made is None or not await wait_to_retry(error, retries_made, self._retries):
-            raise error
-
-    async def _post(
-        self,
-        path: str,
-        body: bytes | Body,
-        decode: Callable[[bytes], T],
-        headers: Mapping[str, str] | None = None,
+    async def _post_once(
+        self, path: str, body: Body, decode: Callable[[bytes], T], headers: Mapping[str, str] | None
     ) -> T:
-        """Post with retries, and decode the whole reply. Every failure is a `ModelError`."""
-        body = Body(body) if isinstance(body, bytes) else body
+        """Make one attempt, and decode its whole reply. Every failure is a `ModelError`."""
+        reply = await self._open(path, body, headers)
+        try:
+            try:
+                data = await reply.read_all()
+            finally:
+                await reply.aclose()
+            try:
+                return decode(data)
+            except SHAPE_ERRORS as error:
+                raise not_the_protocol(data, error) from None
+        except ModelError as error:
+            self._redact(error, reply.response.request)
+            raise
+
+    async def _post(self, path: str, body: bytes, decode: Callable[[bytes], T]) -> T:
+        """`_post_once`, with retries."""
         for retries_made in itertools.count():
             try:
-                reply = await self._open(path, body, headers)
-                try:
-                    data = await reply.read_all()
-                finally:
-                    await reply.aclose()
-                try:
-                    return decode(data)
-                except SHAPE_ERRORS as error:
-                    raise not_the_protocol(data, error) from None
+                return await self._post_once(path, Body(body), decode, None)
             except ModelError as error:
-                await self._pause_or_raise(error, retries_made, headers)
+                if not await wait_to_retry(error, retries_made, self._retries):
+                    raise
         raise AssertionError("unreachable")

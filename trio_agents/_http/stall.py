@@ -7,19 +7,20 @@ import trio
 
 
 class StallTimer:
-    """A task that wakes once in `patience`, and ends a wait that has lasted that long.
+    """A task in `nursery` that wakes once in `patience`, and ends a wait that has lasted that long.
 
     The reader sets `due` before each wait, and to infinity after it. The wait then raises
-    `trio.ClosedResourceError`. A transport has no nursery, so it is a system task.
+    `trio.ClosedResourceError`.
     """
 
     __slots__ = ("_scope", "due")
 
-    def __init__(self, raw: socket.socket, patience: float) -> None:
+    def __init__(self, nursery: trio.Nursery, raw: socket.socket, patience: float) -> None:
         self.due = math.inf
         self._scope = trio.CancelScope()
-        trio.lowlevel.spawn_system_task(self._watch, raw, patience)
+        nursery.start_soon(self._watch, raw, patience, name="stall timer")
 
+    @trio.lowlevel.enable_ki_protection
     async def _watch(self, raw: socket.socket, patience: float) -> None:
         with self._scope:
             while True:
@@ -30,9 +31,3 @@ class StallTimer:
 
     def stop(self) -> None:
         self._scope.cancel()
-
-    @staticmethod
-    async def wait_for_stopped() -> None:
-        """Two turns of the scheduler, as the order within one is random."""
-        for _ in range(2):
-            await trio.lowlevel.cancel_shielded_checkpoint()

@@ -11,11 +11,15 @@ from functools import partial
 import httpx
 import trio
 
-from .connection import Connection, connect
+from .._per_run import PerRun
+from .connection import Connection, start_tls
 from .exchange import Exchange, encode_head, patience
+from .failures import StaleConnectionError
+from .tcp import Dialer
 
 IDLE_SECONDS = 30.0
 MAX_IDLE = 1024
+MAX_HANDSHAKES = 48
 
 _Origin = tuple[bytes, bytes, int | None]
 
@@ -29,7 +33,8 @@ def _close_idle(pools: dict[_Origin, deque[Connection]]) -> None:
 class TrioTransport(httpx.AsyncBaseTransport):
     """HTTP/1.1 with keep-alive, and no cap on open connections. `verify` is as in httpx.
 
-    It does what `HTTPService` needs: no HEAD request, and no body that is not at hand.
+    It does what `HTTPService` needs: no HEAD request, and no body that is not at hand. It never
+    sends a request twice, and it can be used again after it is closed.
     """
 
     def __init__(self, *, verify: ssl.SSLContext | bool = True) -> None:
@@ -40,6 +45,8 @@ class TrioTransport(httpx.AsyncBaseTransport):
         self._pool_lock = threading.Lock()
         self._tls_lock = threading.Lock()
         self._closed = False
+        self._dialer = Dialer()
+        self._handshakes = PerRun(lambda: trio.Semaphore(MAX_HANDSHAKES))
         self._process = os.getpid()
         weakref.finalize(self, _close_idle, self._idle)
 
@@ -49,17 +56,21 @@ class TrioTransport(httpx.AsyncBaseTransport):
             self._process, self._pool_lock = os.getpid(), threading.Lock()
             self._tls_lock = threading.Lock()
             _close_idle(self._idle)
+        self._closed = False
         url, head = request.url, encode_head(request)
-        pool = self._idle[url.raw_scheme, url.raw_host, url.port]
+        origin = url.raw_scheme, url.raw_host, url.port
+        pool = self._idle[origin]
         release = partial(self._release, pool)
         if connection := self._checkout(pool):
             exchange = Exchange(request, connection, release)
             try:
                 return await exchange.start(head)
-            except (httpx.ReadError, httpx.RemoteProtocolError):
-                # With no byte in reply, the server closed the connection as we took it up.
+            except (httpx.ReadError, httpx.RemoteProtocolError) as error:
                 if exchange.answered:
                     raise
+                with self._pool_lock:  # The others have been idle for longer.
+                    _close_idle({origin: pool})
+                raise StaleConnectionError("the server closed a reused connection") from error
         return await Exchange(request, await self._connect(request), release).start(head)
 
     def _checkout(self, pool: deque[Connection]) -> Connection | None:
@@ -95,12 +106,20 @@ class TrioTransport(httpx.AsyncBaseTransport):
         if secure and self._tls is None:
             await trio.to_thread.run_sync(self._load_tls)  # Reading the authorities blocks.
         host, port = url.raw_host.decode(), url.port or (443 if secure else 80)
+        seconds = patience(request, "connect")
         try:
-            with trio.move_on_after(patience(request, "connect")):
-                return await connect(host, port, self._tls if secure else None)
+            raw = None
+            with trio.move_on_after(seconds):
+                raw = await self._dialer.open(host, port)
+            if raw is None:
+                raise TimeoutError
+            if self._tls is None or not secure:
+                return Connection(raw)
+            return await start_tls(raw, host, self._tls, self._handshakes.get(), seconds)
+        except TimeoutError:
+            raise httpx.ConnectTimeout(f"no connection after {seconds:g} s") from None
         except OSError as error:
             raise httpx.ConnectError(str(error)) from error
-        raise httpx.ConnectTimeout(f"no connection after {patience(request, 'connect'):g} s")
 
     async def aclose(self) -> None:
         """Close idle connections now, and the others as their responses end."""

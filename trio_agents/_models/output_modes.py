@@ -8,36 +8,45 @@ from attrs import evolve
 from .._vocabulary.deltas import Delta, Finish, ToolCallDelta
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import SystemMessage
-from .._vocabulary.requests import ChatRequest, ToolSpec
+from .._vocabulary.requests import ChatRequest, OutputSpec, ToolSpec
 
 OutputMode: TypeAlias = Literal["native", "tool", "prompt"]
 
 ANSWER_TOOL = "final_answer"
 
 
+def json_instruction(output: OutputSpec) -> str:
+    return (
+        "Give your final answer as one JSON object, with no other text. "
+        f"It must fit this JSON Schema: {dumps(output.schema).decode()}"
+    )
+
+
+def with_instruction(request: ChatRequest, instruction: str) -> ChatRequest:
+    """Add to the system message, or add one."""
+    messages, reuse = list(request.messages), request.reuse
+    if messages and isinstance(messages[0], SystemMessage):
+        instruction = f"{messages.pop(0).text}\n\n{instruction}"
+    elif reuse is not None:
+        reuse = evolve(reuse, prefixes=tuple([count + 1 for count in reuse.prefixes]))
+    return evolve(request, messages=[SystemMessage(instruction), *messages], reuse=reuse)
+
+
 def without_output_schema(request: ChatRequest, mode: OutputMode) -> ChatRequest:
     """Ask for `request.output` through a tool or the prompt, unless the mode is native."""
-    if request.output is None or mode == "native":
+    if (output := request.output) is None or mode == "native":
         return request
-    schema = request.output.schema
     if mode == "tool" and request.settings.tool_choice != "none":
         instruction = f"Give your final answer by calling {ANSWER_TOOL}, and write no other text."
-        tools = [*request.tools, ToolSpec(ANSWER_TOOL, "Give the final answer.", schema)]
+        tools = [*request.tools, ToolSpec(ANSWER_TOOL, "Give the final answer.", output.schema)]
         settings = request.settings
         # Vendors refuse a forced tool beside reasoning.
         if settings.tool_choice in (None, "auto") and settings.reasoning in (None, "none", 0):
             settings = evolve(settings, tool_choice="required")
         request = evolve(request, tools=tools, settings=settings)
     else:
-        instruction = (
-            "Give your final answer as one JSON object, with no other text. "
-            f"It must fit this JSON Schema: {dumps(schema).decode()}"
-        )
-    messages = list(request.messages)
-    if messages and isinstance(messages[0], SystemMessage):
-        instruction = f"{messages[0].text}\n\n{instruction}"
-        del messages[0]
-    return evolve(request, messages=[SystemMessage(instruction), *messages], output=None)
+        instruction = json_instruction(output)
+    return evolve(with_instruction(request, instruction), output=None)
 
 
 def _ends_cleanly(delta: Delta) -> bool:

@@ -1,12 +1,14 @@
-"""The interface of a model, and what is filled in for one that has only `chat`."""
+"""The interface of a model, and what is filled in for one that has only `chat` or `stream`."""
 
+import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from typing import Protocol, Self, cast
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from typing import Any, Protocol, Self, TypeAlias, cast
 
 from .._offload import require_async
+from .._vocabulary.assembly import ResponseBuilder
 from .._vocabulary.chunks import ChatChunk
-from .._vocabulary.errors import DefinitionError
+from .._vocabulary.errors import BlockingComponentError, DefinitionError, IncompleteResponseError
 from .._vocabulary.listening import current_observer
 from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings
 from .output_modes import OutputMode, without_output_schema
@@ -14,13 +16,23 @@ from .output_modes import OutputMode, without_output_schema
 ChunkStream = AbstractAsyncContextManager[AsyncIterator[ChatChunk]]
 
 
-class Model(Protocol):
-    """All that an agent needs. It uses whichever parts of `FullModel` a model also has."""
+class ChatModel(Protocol):
+    """A model that gives whole answers."""
 
     async def chat(self, request: ChatRequest, /) -> ChatResponse: ...
 
 
-class FullModel(Model, Protocol):
+class StreamingModel(Protocol):
+    """A model that streams, from a context manager or an async generator, up to a `Finish`."""
+
+    def stream(self, request: ChatRequest, /) -> ChunkStream | AsyncIterator[ChatChunk]: ...
+
+
+#: All that an agent needs. It uses whichever parts of `FullModel` a model also has.
+Model: TypeAlias = ChatModel | StreamingModel
+
+
+class FullModel(ChatModel, Protocol):
     """A model that streams, and answers in the shape of `ChatRequest.output` by itself."""
 
     @property
@@ -53,23 +65,27 @@ class Begun:
 
 
 @asynccontextmanager
-async def stream_one_chunk(model: Model, request: ChatRequest) -> AsyncIterator[Begun]:
+async def stream_one_chunk(model: ChatModel, request: ChatRequest) -> AsyncIterator[Begun]:
     """`stream`, for a model that gives only whole answers."""
     yield Begun(ChatChunk.from_response(await model.chat(request)))
 
 
 async def whole_answer(stream: ChunkStream) -> ChatResponse:
     """`chat`, for a model that only streams."""
+    builder = ResponseBuilder()
     async with stream as chunks:
-        deltas = [delta async for chunk in chunks for delta in chunk.deltas]
-    return ChatChunk(deltas).to_response()
+        async for chunk in chunks:
+            builder.extend(chunk.deltas)
+    if builder.finish is None:
+        raise IncompleteResponseError("the model's stream ended with no Finish")
+    return builder.response()
 
 
 class _Completed:
     output_mode: OutputMode = "prompt"
 
     def __init__(self, model: Model) -> None:
-        self.__wrapped__ = model
+        self.__wrapped__: Any = model
         settings = getattr(model, "settings", None)
         self.settings = settings if isinstance(settings, ModelSettings) else NO_SETTINGS
 
@@ -79,20 +95,31 @@ class _Completed:
         return without_output_schema(request, "prompt")
 
     async def chat(self, request: ChatRequest) -> ChatResponse:
-        return await self.__wrapped__.chat(self._adapt(request))
+        if not hasattr(self.__wrapped__, "chat"):
+            return await whole_answer(self.stream(request))
+        return cast(ChatResponse, await self.__wrapped__.chat(self._adapt(request)))
 
     def stream(self, request: ChatRequest) -> ChunkStream:
         if stream := getattr(self.__wrapped__, "stream", None):
-            return cast(ChunkStream, stream(self._adapt(request)))
+            chunks = stream(self._adapt(request))
+            return cast(ChunkStream, aclosing(chunks) if inspect.isasyncgen(chunks) else chunks)
         return stream_one_chunk(self, request)
 
 
 def full_model(model: Model) -> FullModel:
     """Check a model, and supply the parts of `FullModel` that it lacks."""
-    if not hasattr(model, "chat"):
-        raise DefinitionError(f"a model needs a chat method, and {type(model).__name__} has none")
-    require_async("model", model, "chat")
-    if all(hasattr(model, part) for part in ("stream", "settings", "output_mode")):
+    name, stream = type(model).__name__, getattr(model, "stream", None)
+    if hasattr(model, "chat"):
+        require_async("model", model, "chat")
+    elif stream is None:
+        raise DefinitionError(f"a model needs a chat method or a stream method; {name} has neither")
+    if inspect.isgeneratorfunction(stream):
+        raise BlockingComponentError(
+            f"the model {name}.stream is a plain generator, which would block the loop; "
+            "make it async def"
+        )
+    is_full = all(hasattr(model, part) for part in ("chat", "stream", "settings", "output_mode"))
+    if is_full and not inspect.isasyncgenfunction(stream):
         return cast(FullModel, model)
     return _Completed(model)
 
@@ -103,7 +130,7 @@ async def ask(
     how: Callable[[ChatRequest], Awaitable[ChatResponse]] | None = None,
 ) -> ChatResponse:
     """`model.chat`, or `how`, seen by the current call's listeners and counted in its usage."""
-    how = how or model.chat
+    how = how or getattr(model, "chat", None) or full_model(model).chat
     if (observer := current_observer.get()) is None:
         return await how(request)
     observer.requested(model, request)

@@ -162,4 +162,5 @@ class ResponseBuilder:
             finish.raw_reason,
             self.origin.model,
             self.origin.max_tokens,
+            self.origin.id,
         )

@@ -83,7 +83,8 @@ class ChatChunk:
     def from_response(cls, response: ChatResponse) -> "ChatChunk":
         """A whole answer as one chunk."""
         message = response.message
-        deltas: list[Delta] = [Origin(message.provider, response.model, response.max_tokens)]
+        origin = Origin(message.provider, response.model, response.max_tokens, response.id)
+        deltas: list[Delta] = [origin]
         for index, part in enumerate(message.parts):
             match part:
                 case Text(text, citations, extra):

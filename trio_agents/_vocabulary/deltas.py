@@ -39,11 +39,12 @@ class ToolCallDelta:
 
 @frozen
 class Origin:
-    """Who answers, and under which token limit of the caller's."""
+    """Who answers, under which token limit of the caller's, and the provider's id of the answer."""
 
     provider: str
     model: str = ""
     max_tokens: int | None = None
+    id: str = ""
 
 
 @frozen

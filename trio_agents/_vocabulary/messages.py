@@ -49,6 +49,31 @@ class Document(Media):
     __slots__ = ()
 
 
+class Audio(Media):
+    """A sound recording, in a user's message or a tool's result."""
+
+    __slots__ = ()
+
+
+class Video(Media):
+    """A film, in a user's message or a tool's result."""
+
+    __slots__ = ()
+
+
+# What each kind of file is called in stored data, traces and errors.
+MEDIA_KINDS: Mapping[str, type[Media]] = {
+    "image": Image,
+    "audio": Audio,
+    "video": Video,
+    "document": Document,
+}
+
+
+def kind_of(file: Media) -> str:
+    return next((name for name, kind in MEDIA_KINDS.items() if isinstance(file, kind)), "document")
+
+
 @frozen
 class Citation:
     """A source that the provider names for some text."""
@@ -98,7 +123,7 @@ class ProviderPart:
     data: Mapping[str, Any] = field(hash=False)
 
 
-InputPart: TypeAlias = str | Image | Document
+InputPart: TypeAlias = str | Image | Document | Audio | Video
 AssistantPart: TypeAlias = Text | Thinking | ToolCall | ProviderPart
 ToolStatus: TypeAlias = Literal["ok", "error", "interrupted", "undone", "undo_failed", "in_doubt"]
 
@@ -111,7 +136,9 @@ def _input_parts(content: InputPart | Iterable[InputPart]) -> tuple[InputPart, .
     parts: tuple[Any, ...] = tuple(content) if many else (content,)
     for part in parts:
         if not isinstance(part, InputPart):
-            raise TypeError(f"content must be str, Image or Document, not {type(part).__name__}")
+            raise TypeError(
+                f"content must be str, Image, Document, Audio or Video, not {type(part).__name__}"
+            )
     return parts
 
 
@@ -132,7 +159,7 @@ class SystemMessage:
 
 @frozen
 class UserMessage:
-    """What the user said: a string, or a list of strings, images and documents."""
+    """What the user said: a string, or a list of strings and files."""
 
     parts: tuple[InputPart, ...] = field(converter=_input_parts)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
 from attrs import field, fields, frozen
+from attrs.validators import instance_of, optional
 
 from .messages import AssistantMessage, Citation, Message, Text, ToolCall
 
@@ -67,7 +68,8 @@ class ModelSettings:
     """Settings for a model, an agent or a call. `None` leaves the choice to the level above.
 
     `tool_choice` is `"auto"`, `"none"`, `"required"` or a tool's name. `reasoning` is an effort
-    or a budget in tokens. `cache` asks for prompt caching where it is not automatic.
+    or a budget in tokens. `cache` turns prompt caching on or off; by default it is on for a request
+    that has a `reuse`. `cache_ttl` is how many seconds a cached prompt should be kept.
     `provider_tools` are the provider's own tools, in its own format.
     """
 
@@ -79,6 +81,7 @@ class ModelSettings:
     parallel_tool_calls: bool | None = None
     reasoning: Effort | int | None = None
     cache: bool | None = None
+    cache_ttl: float | None = field(default=None, validator=optional(instance_of((int, float))))
     provider_tools: Sequence[Mapping[str, Any]] | None = None
     extra_body: Mapping[str, Any] | None = field(default=None, repr=False)
     extra_headers: Mapping[str, str] | None = field(default=None, repr=False)
@@ -151,6 +154,7 @@ class ChatResponse:
     """A model's whole answer.
 
     `raw_finish_reason` is the provider's own word, and `max_tokens` the limit that the caller set.
+    `model` is the model that answered and `id` the answer's id, where the provider tells them.
     """
 
     message: AssistantMessage
@@ -160,6 +164,7 @@ class ChatResponse:
     raw_finish_reason: str | None = None
     model: str = ""
     max_tokens: int | None = None
+    id: str = ""
 
     @property
     def text(self) -> str:

@@ -8,11 +8,10 @@ from typing import Any
 from .errors import FormatError
 from .json import dumps
 from .messages import (
+    MEDIA_KINDS,
     AssistantMessage,
     AssistantPart,
     Citation,
-    Document,
-    Image,
     InputPart,
     Media,
     Message,
@@ -23,6 +22,7 @@ from .messages import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    kind_of,
 )
 
 FORMAT_VERSION = 1
@@ -54,7 +54,7 @@ def _part_to_data(part: InputPart | AssistantPart) -> Any:
             return {"type": "provider", "data": data}
         case Media(content, media_type):
             return _present(
-                type="image" if isinstance(part, Image) else "document",
+                type=kind_of(part),
                 base64=None if content is None else b64encode(content).decode(),
                 media_type=media_type,
                 url=part.url,
@@ -76,9 +76,9 @@ def _part_from_data(data: Any) -> Any:
             return ToolCall(data["id"], data["name"], arguments, raw, data.get("extra"))
         case "provider":
             return ProviderPart(data["data"])
-        case "image" | "document" as kind:
+        case kind if kind in MEDIA_KINDS:
             content = b64decode(data["base64"], validate=True) if "base64" in data else None
-            media = Image if kind == "image" else Document
+            media = MEDIA_KINDS[kind]
             return media(content, data["media_type"], url=data.get("url"), name=data.get("name"))
     raise ValueError(f"unknown part type {data['type']!r}")
 

@@ -22,7 +22,7 @@ def add_model_arguments(parser: argparse.ArgumentParser) -> None:
         "--model",
         default="local",
         help="local (the default: a small model on this machine, downloaded once), "
-        "PROVIDER:NAME such as openai:gpt-4o-mini, or scripted (instant, and not a real model)",
+        "PROVIDER:NAME such as openai:gpt-6-luna, or scripted (instant, and not a real model)",
     )
     parser.add_argument("--base-url", metavar="URL", help="the provider's address, if not its own")
 

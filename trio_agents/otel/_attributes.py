@@ -1,12 +1,12 @@
 """Our vocabulary in the conventions' words."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import (
     AssistantMessage,
-    Image,
     Media,
     Message,
     SystemMessage,
@@ -14,6 +14,7 @@ from .._vocabulary.messages import (
     Thinking,
     ToolCall,
     ToolResultMessage,
+    kind_of,
 )
 from .._vocabulary.requests import ChatRequest, FinishReason, ModelSettings, Usage
 from .._vocabulary.results import Content
@@ -26,6 +27,17 @@ _PROVIDERS = {
     "bedrock": "aws.bedrock",
     "gemini": "gcp.gemini",
 }
+# The conventions' names of the vendors that serve another's protocol.
+_HOSTS = (
+    (r"\.(openai|cognitiveservices)\.azure\.com$", "azure.ai.openai"),
+    (r"\.services\.ai\.azure\.com$", "azure.ai.inference"),
+    (r"aiplatform[\w.-]*\.googleapis\.com$", "gcp.vertex_ai"),
+    (r"^api\.groq\.com$", "groq"),
+    (r"^api\.deepseek\.com$", "deepseek"),
+    (r"^api\.mistral\.ai$", "mistral_ai"),
+    (r"^api\.perplexity\.ai$", "perplexity"),
+    (r"^api\.x\.ai$", "x_ai"),
+)
 
 
 def to_json(value: object) -> str:
@@ -33,9 +45,11 @@ def to_json(value: object) -> str:
 
 
 def of_provider(provider: str) -> Attributes:
-    """`provider` is `protocol@host`, as on an `AssistantMessage`."""
-    protocol, _, host = provider.partition("@")
-    return {"gen_ai.provider.name": _PROVIDERS.get(protocol, protocol), "server.address": host}
+    """`provider` is `protocol@host`, and on Bedrock `/maker`, as on an `AssistantMessage`."""
+    protocol, _, host = provider.partition("/")[0].partition("@")
+    known = (name for pattern, name in _HOSTS if re.search(pattern, host))
+    name = next(known, _PROVIDERS.get(protocol, protocol))
+    return {"gen_ai.provider.name": name, "server.address": host}
 
 
 def of_settings(settings: ModelSettings) -> Attributes:
@@ -69,10 +83,7 @@ def _part(part: object) -> Attributes | None:
         case ToolCall(id, name, arguments):
             return {"type": "tool_call", "id": id, "name": name, "arguments": arguments}
         case Media(_, media_type):  # Neither its bytes nor its URL, which may be signed.
-            return {
-                "type": "image" if isinstance(part, Image) else "document",
-                "mime_type": media_type,
-            }
+            return {"type": kind_of(part), "mime_type": media_type}
     return None
 
 

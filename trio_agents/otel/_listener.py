@@ -31,6 +31,7 @@ _DIMENSIONS = (
     "gen_ai.agent.name",
     "gen_ai.tool.name",
     "server.address",
+    "server.port",
     "error.type",
     "trio_agents.outcome",
 )
@@ -194,6 +195,8 @@ class OpenTelemetry(Listener):
             opened.set({"gen_ai.request.model": name})
         if isinstance(provider := getattr(model, "provider", None), str):
             opened.set(words.of_provider(provider))
+            if type(port := getattr(model, "port", None)) is int:
+                opened.set({"server.port": port})
         if isinstance(settings := getattr(model, "settings", None), ModelSettings):
             opened.set(words.of_settings(settings | opened.settings))
 
@@ -205,6 +208,7 @@ class OpenTelemetry(Listener):
             | words.of_usage(response.usage)
             | {
                 "gen_ai.response.model": response.model,
+                "gen_ai.response.id": response.id,
                 "gen_ai.response.finish_reasons": [response.finish_reason],
             }
         )

@@ -7,7 +7,7 @@ import msgspec
 from attrs import evolve
 
 from .._http.sse import SSEDecoder
-from .._vocabulary.deltas import Delta, Finish, ToolCallDelta
+from .._vocabulary.deltas import Delta, Finish, Origin, ToolCallDelta
 from .._vocabulary.errors import IncompleteResponseError
 from .._vocabulary.events import PartialThinking, RawEvent
 from .._vocabulary.json import dumps, loads, mend_surrogates
@@ -36,7 +36,8 @@ class Decoder(ABC):
     is taken to mean that the reply is not the protocol.
     """
 
-    protocol: str
+    #: The `provider` of its raw events.
+    protocol = ""
 
     def __init__(self) -> None:
         self.out: list[Delta] = []
@@ -44,6 +45,9 @@ class Decoder(ABC):
         self.started = self.answered = self.ended = False
         self.last_unknown: object = None
         self.bare_call: int | None = None  # The index of a call that ended with no arguments.
+        self._origin = Origin("")
+        self._with_arguments: set[int] = set()
+        self._with_placeholder: set[int] = set()
         self._held: dict[object, str] | None = None
 
     @abstractmethod
@@ -54,6 +58,16 @@ class Decoder(ABC):
     def whole(self, body: bytes) -> None:
         """Take an answer that was not streamed."""
 
+    def begin(self, origin: Origin) -> None:
+        self._origin = origin
+        self.out.append(origin)
+
+    def answered_by(self, model: object, id: object) -> None:
+        """Take the provider's own name of the model, and its id of the answer."""
+        origin = self._origin
+        model = model if model and type(model) is str else origin.model
+        self.begin(Origin(origin.provider, model, origin.max_tokens, id if type(id) is str else ""))
+
     def raw(self, data: Any) -> None:
         """Pass on something that no delta stands for."""
         self.last_unknown = data
@@ -63,6 +77,7 @@ class Decoder(ABC):
         """Call it as the next block starts, which shows that no token limit cut that call off."""
         if self.bare_call is not None:
             self.out.append(ToolCallDelta(self.bare_call, "{}"))
+            self._with_arguments.add(self.bare_call)
             self.bare_call = None
 
     def flush(self) -> None:  # noqa: B027
@@ -85,14 +100,28 @@ class Decoder(ABC):
             )
         self.ended = True
         self.flush()
+        for index in sorted(self._with_placeholder - self._with_arguments):
+            self.out.append(ToolCallDelta(index, "{}"))
         self.out.append(self.finish or Finish())
 
     def add_to_call(
         self, index: int, arguments: object, id: object = "", name: object = "", extra: Any = None
     ) -> None:
-        self.out.append(
-            ToolCallDelta(index, string(arguments), string(id), string(name), extra or None)
-        )
+        """More of a tool call. Some servers open with `{}`, and send the real arguments later.
+
+        So that is held back until the answer ends, and no tool starts on it.
+        """
+        text = string(arguments)
+        if index not in self._with_arguments and (bare := "".join(text.split())):
+            if bare in ("{}", "null"):
+                self._with_placeholder.add(index)
+                text = ""
+            else:
+                self._with_arguments.add(index)
+        self.out.append(ToolCallDelta(index, text, string(id), string(name), extra or None))
+
+    def has_arguments(self, index: int) -> bool:
+        return index in self._with_arguments
 
     def read_object(self, data: bytes) -> dict[str, Any]:
         fields: dict[str, Any]
@@ -142,17 +171,18 @@ class Decoder(ABC):
 class EventStreamDecoder(Decoder):
     """A decoder of server-sent events."""
 
-    reads_event_names = True
-
     def __init__(self) -> None:
         super().__init__()
-        self._events = SSEDecoder(names=self.reads_event_names)
+        self._events = SSEDecoder()
 
     def feed(self, data: bytes) -> None:
-        if events := self._events.feed(data):
-            self.started = True
-            self.decode_events(events)
+        events = self._events.feed(data)
+        self.started = self.started or bool(events)
+        for name, event in events:
+            self.event(name, event)
+            if self.ended:
+                return
 
     @abstractmethod
-    def decode_events(self, events: list[bytes]) -> None:
-        """Take the data of all the events of one network read."""
+    def event(self, name: bytes, data: bytes) -> None:
+        """Take one event. Its name is empty if the server gave none."""

@@ -1,23 +1,25 @@
 """What the encoders share."""
 
 import json
-from base64 import b64encode
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeAlias, cast
+from collections.abc import Callable, Container, Iterable, Mapping
+from typing import Any, TypeAlias
 
-import msgspec
-
+from .._http.body import Base64
 from .._models.output_modes import ANSWER_TOOL
 from .._vocabulary.errors import UnsupportedFeatureError
-from .._vocabulary.json import dumps
 from .._vocabulary.messages import AssistantMessage, Media, Message, SystemMessage
 from .._vocabulary.requests import NOT_FORCED, ChatRequest
 
 Json: TypeAlias = dict[str, Any]
 
-_GAP = b"\0"  # JSON never holds it.
-_LARGE_FILE = 16 * 1024  # A smaller one costs less to encode again than to send by itself.
 _TEXT_TYPES = ("application/json", "application/xml", "application/yaml")
+_USUAL_TYPES = {
+    "image/jpg": "image/jpeg",
+    "audio/mp3": "audio/mpeg",
+    "audio/x-m4a": "audio/mp4",
+    "audio/x-flac": "audio/flac",
+    **dict.fromkeys(("audio/x-wav", "audio/wave", "audio/vnd.wave"), "audio/wav"),
+}
 
 
 def without_none(fields: Mapping[str, Any]) -> Json:
@@ -27,65 +29,20 @@ def without_none(fields: Mapping[str, Any]) -> Json:
 def media_type_of(media: Media) -> str:
     """The type in the one spelling that every vendor takes."""
     bare = media.media_type.partition(";")[0].strip().lower()
-    return "image/jpeg" if bare == "image/jpg" else bare
+    return _USUAL_TYPES.get(bare, bare)
 
 
-def url_of(media: Media) -> "str | Base64":
-    return media.url or Base64(media, f"data:{media_type_of(media)};base64,")
+def url_of(media: Media) -> str | Base64:
+    return media.url or Base64(media.data, f"data:{media_type_of(media)};base64,")
 
 
-class Base64:
-    """A file that becomes a string only as the body is written."""
-
-    __slots__ = ("data", "prefix")
-
-    def __init__(self, media: Media, prefix: str = "") -> None:
-        self.data = media.data or b""
-        self.prefix = prefix
-
-    def __str__(self) -> str:
-        return self.prefix + b64encode(self.data).decode()
-
-
-def body_pieces(fields: Json, memo: dict[int, tuple[bytes, bytes]] | None = None) -> list[bytes]:
-    """JSON, in pieces so that no large file is copied. `memo` keeps those for the next request."""
-    files: list[bytes] = []
-
-    def leave_gap(value: object) -> msgspec.Raw:
-        if type(value) is not Base64 or len(value.data) < _LARGE_FILE:
-            return msgspec.Raw(dumps(value))
-        files.append(value.data)
-        return msgspec.Raw(dumps(value.prefix)[:-1] + _GAP + b'"')
-
-    try:
-        text = msgspec.json.encode(fields, enc_hook=leave_gap)
-    except UnicodeEncodeError:
-        return [dumps(fields)]
-    if not files:
-        return [text]
-    # An entry holds its file, so that no other can come to have the same id.
-    memo = {} if memo is None else memo
-    for gone in memo.keys() - map(id, files):
-        del memo[gone]
-    first, *afters = text.split(_GAP)
-    pieces = [first]
-    for file, after in zip(files, afters, strict=True):
-        if id(file) not in memo:
-            memo[id(file)] = file, _as_base64(file)
-        pieces += memo[id(file)][1], after
-    return pieces
-
-
-def _as_base64(file: bytes) -> bytes:
-    # `b64encode` reserves too much for malloc to reuse, and then takes twice as long.
-    return cast(bytes, memoryview(msgspec.json.encode(file))[1:-1])
-
-
-def merged(under: Mapping[str, Any], over: Mapping[str, Any]) -> Json:
+def merged(under: Mapping[str, Any], over: Mapping[str, Any] | None) -> Json:
     """Lay one body over another, at every depth."""
     body = dict(under)
-    for key, value in over.items():
+    for key, value in (over or {}).items():
         nested = isinstance(value, Mapping) and isinstance(body.get(key), Mapping)
+        if key == "anthropic_beta":  # Ours must stay beside the caller's.
+            value = [*body.get(key, ()), *value]
         body[key] = merged(body[key], value) if nested else value
     return body
 
@@ -132,11 +89,16 @@ def system_and_turns(
     *,
     assistant: str = "assistant",
     field: str = "content",
+    marks: Container[int] = (),
+    mark: Callable[[list[Json]], object] = len,
 ) -> tuple[str, list[Json]]:
-    """Strict history in a protocol that has two roles, and counts tool results as the user's."""
+    """Strict history in a protocol that has two roles, and counts tool results as the user's.
+
+    After as many messages as each of `marks` counts, `mark` is given the blocks of the last turn.
+    """
     system, last_role = "", ""
     turns: list[Json] = []
-    for message in messages:
+    for count, message in enumerate(messages, 1):
         if type(message) is SystemMessage:
             system = message.text
             continue
@@ -146,4 +108,6 @@ def system_and_turns(
         else:
             turns.append({"role": role, field: blocks_of(message)})
             last_role = role
+        if count in marks:
+            mark(turns[-1][field])
     return system, turns

@@ -6,12 +6,13 @@ no repair are passed on as they are.
 
 import re
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from hashlib import sha256
 from typing import Any, NamedTuple
 
 from attrs import evolve
 
+from .._models.think_tags import CLOSE, OPEN, TAGGED
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import (
     INTERRUPTED_MARK,
@@ -22,9 +23,11 @@ from .._vocabulary.messages import (
     ProviderPart,
     SystemMessage,
     Text,
+    Thinking,
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    kind_of,
 )
 
 EMPTY = "(empty)"
@@ -32,6 +35,7 @@ NO_RESULT = "No result of this call was recorded."
 
 _OPENING = UserMessage("(The conversation begins.)")
 _STOPPED = AssistantMessage(INTERRUPTED_MARK.strip())
+_WAITING = AssistantMessage("(Waiting for the files.)")
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,64}")
 
 
@@ -77,6 +81,24 @@ def portable(messages: Iterable[Message], provider: str, rules: Rules) -> list[M
     return _in_turns(repaired, rules) if rules.strict_roles else repaired
 
 
+def repair_history(
+    messages: Iterable[Message],
+    provider: str,
+    *,
+    call_id: str = "[a-zA-Z0-9_-]{1,40}",
+    strict_roles: bool = True,
+) -> list[Message]:
+    """The history as an encoder should send it, whoever made it and however its turns ended.
+
+    It has no signature or opaque data but `provider`'s own, and one result right after each call.
+    Other providers' call ids are made to fit the pattern `call_id`, which must admit nine
+    hexadecimal digits. With `strict_roles`, one system message comes first, the user opens, and
+    neither side speaks twice running.
+    """
+    rules = Rules(re.compile(call_id), True, strict_roles, strict_roles)
+    return portable(messages, provider, rules)
+
+
 def _is_plain_text(message: AssistantMessage) -> bool:
     """The usual answer, which needs no closer look."""
     if len(message.parts) != 1 or message.interrupted or type(part := message.parts[0]) is not Text:
@@ -89,6 +111,11 @@ def _sendable(message: AssistantMessage, own: bool) -> list[AssistantPart]:
     parts: list[AssistantPart] = []
     last_text, speaks = -1, False
     for part in message.parts:
+        if type(part) is Thinking and part.extra == TAGGED:
+            # A model that thinks between its calls reads that again. An answer needs none of it.
+            if not (own and message.tool_calls):
+                continue
+            part = Text(f"{OPEN}{part.text}{CLOSE}")
         if type(part) is Text:
             if part.extra and not own:
                 part = Text(part.text)
@@ -184,6 +211,30 @@ def _in_turns(messages: Iterable[Message], rules: Rules) -> list[Message]:
 
 def not_blank(parts: Iterable[InputPart]) -> list[InputPart]:
     return [part for part in parts if not isinstance(part, str) or (part and not part.isspace())]
+
+
+def files_after_results(
+    messages: list[Message], staying: Container[str], *, reply: bool
+) -> list[Message]:
+    """Move a result's files, but for the `staying` kinds, to a user's message after the results.
+
+    With `reply`, the model speaks in between, for a receiver that minds roles.
+    """
+    moved: list[Message] = []
+    files: list[InputPart] = []
+    for message in (*messages, None):
+        if type(message) is ToolResultMessage:
+            attached = [it for it in message.parts if not isinstance(it, str)]
+            if attached and (leaving := [it for it in attached if kind_of(it) not in staying]):
+                files += [f"Files from tool call {message.call_id}:", *leaving]
+                rest = [it for it in message.parts if it not in leaving]
+                message = evolve(message, parts=not_blank(rest) or "The files follow.")
+        elif files:
+            moved += [*[_WAITING] * reply, UserMessage(files)]
+            files = []
+        if message is not None:
+            moved.append(message)
+    return moved
 
 
 def calls_as_text(messages: Iterable[Message]) -> list[Message]:

@@ -2,240 +2,233 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, Self, Unpack
+from typing import Any, NamedTuple, Unpack
 
 import httpx
 from attrs import evolve
 
-from .._http.failures import not_the_protocol
-from .._http.reply import MAX_BODY_BYTES, Reply
-from .._http.service import SHAPE_ERRORS, Body, HTTPService, ServiceOptions
-from .._models.output_modes import AnswerToolAsText, OutputMode, without_output_schema
-from .._models.protocol import ChunkStream, stream_one_chunk
+from .._http.body import Body
+from .._http.keys import ApiKey, parse_url
+from .._http.reply import Reply
+from .._http.retry import announce_retry, wait_to_retry
+from .._http.service import HTTPService, ServiceOptions
+from .._models.output_modes import (
+    OutputMode,
+    json_instruction,
+    with_instruction,
+    without_output_schema,
+)
+from .._models.protocol import ChunkStream, stream_one_chunk, whole_answer
+from .._models.two_steps import chat_in_two_steps, stream_in_two_steps
 from .._vocabulary.chunks import ChatChunk
-from .._vocabulary.deltas import Delta, Origin
-from .._vocabulary.errors import ModelConnectionError, ModelError, ModelTimeoutError
-from .._vocabulary.listening import current_observer
+from .._vocabulary.deltas import Origin
+from .._vocabulary.errors import ModelError
+from .._vocabulary.json import dumps
+from .._vocabulary.messages import UserMessage
 from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings
+from ._answer import Answer
+from ._cures import Cures
 from ._decoder import Decoder
-from ._encoding import body_pieces, merged
+from ._encoding import merged
+from ._stream import Stream
+from ._wire_tools import wire_output, with_wire_tools
 
-MAX_STREAM_BYTES = 256 * 1024 * 1024
-_START_BYTES = 256
+# More may take ten minutes, by the reckoning of Anthropic's SDK, and gateways do not wait so long.
+_LONG_ANSWER_TOKENS = 21_333
 
 
 class ModelOptions(ServiceOptions, total=False):
-    """The options that every provider takes. With `streaming=False` a stream has one chunk."""
+    """The options that every provider takes. With `streaming=False` no request is streamed."""
 
     settings: ModelSettings | None
     streaming: bool
     output_mode: OutputMode | None
 
 
-class HTTPModel(HTTPService, ABC):
-    """A model behind HTTP. A provider adds an encoder and a decoder."""
+class HTTPRequest(NamedTuple):
+    """What an encoder makes: a path under the base URL, a JSON body, and any further headers."""
 
+    path: str
+    body: dict[str, Any]
+    headers: Mapping[str, str] | None = None
+
+
+class HTTPModel(HTTPService, ABC):
+    """A model behind HTTP. A provider adds `protocol`, `encode` and `decoder`.
+
+    `api_key` goes in `key_header`: as a bearer token in `authorization`, and bare in any other.
+    """
+
+    #: A name for the wire format.
     protocol: str
     output_mode: OutputMode = "native"
+    #: Whether a leading `<think>` block in the text is thinking.
+    think_tags = True
+    #: Whether the server makes an output schema a grammar, which the model does not get to read
+    #: and which admits no tool call.
+    schema_is_grammar = False
 
     def __init__(
         self,
         name: str,
-        base_url: httpx.URL,
-        headers: Mapping[str, str],
-        api_key: str,
         *,
+        base_url: str | httpx.URL,
+        api_key: ApiKey = "",
+        key_header: str = "authorization",
+        headers: Mapping[str, str] | None = None,
         settings: ModelSettings | None = None,
         streaming: bool = True,
         output_mode: OutputMode | None = None,
         **options: Unpack[ServiceOptions],
     ) -> None:
-        super().__init__(base_url, headers, api_key, **options)
+        url = parse_url(base_url)
+        super().__init__(url, headers or {}, api_key, key_header=key_header, **options)
         self.name = name
         self.settings = settings or NO_SETTINGS
         self.streaming = streaming
         self.output_mode = output_mode or self.output_mode
         # Signatures are good only where they were made.
-        self.provider = f"{self.protocol}@{base_url.host}"
+        self.provider = f"{self.protocol}@{url.host}"
+        self.port = url.port or (443 if url.scheme == "https" else 80)
+        self._cures = Cures()
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name!r}, host={self._base_url.host!r})"
 
     @abstractmethod
-    def _encode(self, request: ChatRequest, stream: bool) -> tuple[str, dict[str, Any]]:
-        """The path and the JSON body. The request holds the model's own settings too."""
+    def encode(self, request: ChatRequest, stream: bool) -> HTTPRequest:
+        """Write a request, with no I/O. It holds the model's own settings too.
+
+        Its tools have names and schemas that vendors take, and it has an `output` only in the
+        native output mode. Raise `UnsupportedFeatureError` for what the model cannot do.
+        """
 
     @abstractmethod
-    def _decoder(self) -> Decoder: ...
+    def decoder(self) -> Decoder:
+        """A new decoder, for one reply."""
 
     async def chat(self, request: ChatRequest) -> ChatResponse:
         """Ask for a whole answer. Cancelling aborts the HTTP request."""
-        ask = _Ask(self, request, stream=False)
-        return await self._post(ask.path, ask.body, ask.decode_whole, ask.headers)
+        request = self._with_settings(request)
+        if self._needs_two_steps(request):
+            return await chat_in_two_steps(self._chat, request)
+        return await self._chat(request)
 
     def stream(self, request: ChatRequest) -> ChunkStream:
         """Ask for a stream. Entry waits for the first chunk, and leaving aborts the request."""
         if not self.streaming:
             return stream_one_chunk(self, request)
-        return _Stream(_Ask(self, request, stream=True))
+        request = self._with_settings(request)
+        if self._needs_two_steps(request):
+            return stream_in_two_steps(self._stream, request)
+        return self._stream(request)
+
+    def _with_settings(self, request: ChatRequest) -> ChatRequest:
+        settings = self.settings | request.settings
+        return request if settings is request.settings else evolve(request, settings=settings)
+
+    def _needs_two_steps(self, request: ChatRequest) -> bool:
+        if request.output is None or not request.tools or self.output_mode != "native":
+            return False
+        return request.settings.tool_choice != "none" and self._schema_excludes_tools(request)
+
+    def _schema_excludes_tools(self, request: ChatRequest) -> bool:
+        return self.schema_is_grammar
+
+    def _token_limit(self, settings: ModelSettings) -> int | None:
+        """The limit that the request will name."""
+        return settings.max_tokens
+
+    def _may_take_long(self, settings: ModelSettings) -> bool:
+        if (limit := self._token_limit(settings)) is not None:
+            return limit > _LONG_ANSWER_TOKENS
+        if isinstance(settings.reasoning, int):
+            return settings.reasoning > _LONG_ANSWER_TOKENS // 2
+        return settings.reasoning in ("high", "xhigh")
+
+    def _stream(self, request: ChatRequest) -> ChunkStream:
+        return Stream(_Attempts(self, request, stream=True))
+
+    async def _chat(self, request: ChatRequest) -> ChatResponse:
+        streams = self.streaming and self._may_take_long(request.settings)
+        attempts = _Attempts(self, request, stream=streams)
+        while True:
+            try:
+                return await attempts.whole_answer()
+            except ModelError as error:
+                if not await attempts.recover(error):
+                    raise
 
 
-class _Ask:
-    """An encoded request."""
-
-    __slots__ = ("body", "by_tool", "headers", "model", "origin", "path")
+class _Attempts:
+    """One request, encoded, through all its attempts."""
 
     def __init__(self, model: HTTPModel, request: ChatRequest, *, stream: bool) -> None:
-        settings = model.settings | request.settings
-        if settings is not request.settings:
-            request = evolve(request, settings=settings)
-        self.model = model
-        self.by_tool = request.output is not None and model.output_mode == "tool"
-        self.path, body = model._encode(without_output_schema(request, model.output_mode), stream)
-        body = merged(body, settings.extra_body) if settings.extra_body else body
-        observer = current_observer.get()
-        self.body = Body(*body_pieces(body, observer.memo if observer else None))
-        self.headers = settings.extra_headers
-        self.origin = Origin(model.provider, model.name, settings.max_tokens)
+        self._model = model
+        self._stream = stream
+        self._retries_made = 0
+        self._by_tool = request.output is not None and model.output_mode == "tool"
+        request = _with_wire_output(model, request)
+        is_claude = "claude" in model.name.lower()
+        self._request, self._real_names = with_wire_tools(request, claude=is_claude)
+        self._encode()
 
-    def decode_whole(self, body: bytes) -> ChatResponse:
-        answer = _Answer(self, labelled_json=True)
+    def _encode(self) -> None:
+        model, settings = self._model, self._request.settings
+        self._path, fields, headers = model.encode(model._cures.apply(self._request), self._stream)
+        self._container = fields.get("container")
+        self._body = Body.from_json(merged(fields, settings.extra_body))
+        self._headers = {**(settings.extra_headers or {}), **(headers or {})}
+
+    def _answer(self, *, labelled_json: bool) -> Answer:
+        model = self._model
+        decoder = model.decoder()
+        decoder.begin(Origin(model.provider, model.name, self._request.settings.max_tokens))
+        return Answer(
+            decoder,
+            real_names=self._real_names,
+            by_tool=self._by_tool,
+            think_tags=model.think_tags,
+            labelled_json=labelled_json,
+        )
+
+    async def open(self) -> tuple[Reply, Answer]:
+        reply = await self._model._open(self._path, self._body, self._headers)
+        label = reply.response.headers.get("content-type", "")
+        return reply, self._answer(labelled_json="json" in label)
+
+    async def whole_answer(self) -> ChatResponse:
+        """One attempt. Nobody reads it as it comes, so it can be repeated wherever it fails."""
+        if self._stream:
+            return await whole_answer(Stream(self, retries=False))
+        return await self._model._post_once(self._path, self._body, self._decode, self._headers)
+
+    def _decode(self, body: bytes) -> ChatResponse:
+        answer = self._answer(labelled_json=True)
         answer.whole(body)
         return ChatChunk(answer.take()).to_response()
 
+    def redact(self, error: ModelError, reply: Reply) -> None:
+        self._model._redact(error, reply.response.request)
 
-class _Answer:
-    """The decoding of one attempt's reply, with no I/O. It is `over` once it has its `Finish`."""
-
-    __slots__ = ("_as_text", "_held", "_size", "_start", "decoder", "over")
-
-    def __init__(self, ask: _Ask, *, labelled_json: bool) -> None:
-        self.decoder = ask.model._decoder()
-        self.decoder.out.append(ask.origin)
-        self.over = False
-        self._as_text = AnswerToolAsText() if ask.by_tool else None
-        self._held: list[bytes] | None = [] if labelled_json else None
-        self._size = 0
-        self._start = b""
-
-    def feed(self, data: bytes) -> None:
-        """Take the next bytes of the reply to a stream's request, and `b""` at its end."""
-        if self._size < _START_BYTES:
-            self._start += data[:_START_BYTES]
-            # Some servers answer a stream's request in one piece, and some mislabel a stream.
-            if self._start.lstrip()[:1] not in b"{[":
-                self._held = None
-        self._size += len(data)
-        limit = MAX_STREAM_BYTES if self._held is None else MAX_BODY_BYTES
-        if self._size > limit:
-            raise ModelError(f"the stream passes {limit} bytes", status=200)
-        if not data and self._start.lstrip().startswith(b"<"):
-            raise not_the_protocol(self._start)
-        try:
-            if self._held is None:
-                self.decoder.feed(data)
-                if not data or self.decoder.ended:
-                    self._close()
-            elif data:
-                self._held.append(data)
-            else:
-                self.whole(data := b"".join(self._held))
-        except SHAPE_ERRORS as error:
-            raise not_the_protocol(data, error) from None
-
-    def whole(self, body: bytes) -> None:
-        self.decoder.whole(body)
-        self.decoder.started = self.decoder.answered = self.decoder.ended = True
-        self._close()
-
-    def _close(self) -> None:
-        self.decoder.close()
-        self.over = True
-
-    def take(self) -> list[Delta]:
-        deltas = self.decoder.take() if self.decoder.started else []
-        return deltas if self._as_text is None else self._as_text(deltas, last=self.over)
-
-
-class _Stream:
-    """One chunk for each network read. It retries until a chunk with content has been given."""
-
-    _answer: _Answer
-
-    def __init__(self, ask: _Ask) -> None:
-        self._ask = ask
-        self._reply: Reply | None = None
-        self._first: ChatChunk | None = None
-        self._error: ModelError | None = None
-        self._retries_made = 0
-        self._gave_content = self._over = False
-
-    async def __aenter__(self) -> Self:
-        try:
-            self._first = await self.__anext__()
-        except BaseException:
-            await self._close_reply()
-            raise
-        return self
-
-    async def __aexit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        try:
-            if kind is None and self._over and self._reply is not None:
-                await self._reply.drain()
-        finally:
-            self._over = True
-            await self._close_reply()
-
-    def __aiter__(self) -> Self:
-        return self
-
-    async def __anext__(self) -> ChatChunk:
-        if (chunk := self._first) is not None:
-            self._first = None
-            return chunk
-        while not self._over:
-            if self._error is not None:
-                await self._retry_or_raise(self._error)
-            try:
-                reply = self._reply or await self._open()
-                try:
-                    data = await reply.read()
-                except (ModelConnectionError, ModelTimeoutError):
-                    if self._answer.decoder.finish is None:
-                        raise
-                    data = b""  # The answer is whole.
-                self._answer.feed(data)
-                self._over = self._answer.over
-            except ModelError as error:
-                self._error = error
-                if self._reply is None or (error.retryable and self._may_retry()):
-                    continue
-            # What came before an error goes first.
-            if deltas := self._answer.take():
-                chunk = ChatChunk(deltas)
-                self._gave_content = self._gave_content or chunk.has_content
-                if self._gave_content or self._error is None:
-                    return chunk
-        raise StopAsyncIteration
-
-    async def _open(self) -> Reply:
-        ask = self._ask
-        self._reply = reply = await ask.model._open(ask.path, ask.body, ask.headers)
-        label = reply.response.headers.get("content-type", "")
-        self._answer = _Answer(ask, labelled_json="json" in label)
-        return reply
-
-    def _may_retry(self) -> bool:
-        return not self._gave_content and self._retries_made < self._ask.model._retries
-
-    async def _retry_or_raise(self, error: ModelError) -> None:
-        await self._close_reply()
-        made = None if self._gave_content else self._retries_made
-        await self._ask.model._pause_or_raise(error, made, self._ask.headers)
+    async def recover(self, error: ModelError) -> bool:
+        """A cure makes it another request, so it uses up no retry."""
+        if self._model._cures.learn(error, self._request, self._container):
+            refused = self._body.pieces
+            self._encode()
+            if self._body.pieces != refused:
+                await announce_retry(error, 0.0)
+                return True
         self._retries_made += 1
-        self._error = None
+        return await wait_to_retry(error, self._retries_made - 1, self._model._retries)
 
-    async def _close_reply(self) -> None:
-        reply, self._reply = self._reply, None
-        if reply is not None:
-            await reply.aclose()
+
+def _with_wire_output(model: HTTPModel, request: ChatRequest) -> ChatRequest:
+    if (output := request.output) is None or model.output_mode != "native":
+        return without_output_schema(request, model.output_mode)
+    if not model.schema_is_grammar:
+        return evolve(request, output=wire_output(output))
+    instruction = json_instruction(output)
+    if b'"description"' not in dumps(output.schema) or UserMessage(instruction) in request.messages:
+        return request
+    return with_instruction(request, instruction)

@@ -2,6 +2,7 @@
 
 from typing import Any, Unpack
 
+from .._http.keys import ApiKey
 from .._http.service import HTTPService, ServiceOptions
 from .._vocabulary.errors import UnsupportedFeatureError
 from .._vocabulary.json import dumps, loads
@@ -9,14 +10,14 @@ from .._vocabulary.listening import observed
 from .._vocabulary.messages import Image, UserMessage
 from ..guardrails import Reject
 from ._encoding import text_of, url_of
-from ._profiles import OPENAI
+from ._endpoints import find_endpoint
 
 
 class OpenAIModeration(HTTPService):
     """Rejects a message whose text or images OpenAI flags. If it cannot tell, it raises.
 
-    The endpoint reads no documents. One in a text format is sent as text, and any other is
-    refused, unless `pass_documents` lets it through unchecked.
+    The endpoint reads no documents. One in a text format is sent as text, and any other file
+    is refused, unless `pass_documents` lets it through unchecked.
     """
 
     def __init__(
@@ -24,12 +25,12 @@ class OpenAIModeration(HTTPService):
         name: str = "omni-moderation-latest",
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         pass_documents: bool = False,
         **options: Unpack[ServiceOptions],
     ) -> None:
-        url, key = OPENAI.resolve(base_url, api_key)
-        super().__init__(url, {"authorization": f"Bearer {key}"} if key else {}, key, **options)
+        endpoint = find_endpoint(None, base_url, api_key)
+        super().__init__(endpoint.url, endpoint.headers, endpoint.key, **options)
         self.name = name
         self._pass_documents = pass_documents
 

@@ -3,20 +3,19 @@
 import re
 from collections.abc import Mapping
 from functools import cache
-from typing import Literal, NamedTuple, TypeAlias, Unpack, get_args
-
-import httpx
+from typing import Literal, NamedTuple, TypeAlias
 
 from .._http.keys import Vendor
 from .._models.output_modes import OutputMode
-from .._vocabulary.errors import DefinitionError, UnsupportedFeatureError
-from .._vocabulary.messages import Document, Image
-from .._vocabulary.requests import ChatRequest, Effort, ModelSettings
+from .._vocabulary.errors import UnsupportedFeatureError
+from .._vocabulary.messages import Document, Media, kind_of
+from .._vocabulary.requests import ChatRequest, Effort
 from ._encoding import quoted, text_of, tool_choice
 from ._history import Rules
-from ._http_model import HTTPModel, ModelOptions
 
-Feature: TypeAlias = Literal["images", "documents", "forced_tools", "stop"]
+Feature: TypeAlias = Literal[
+    "images", "documents", "audio", "video", "forced_tools", "schema_when_forced", "stop"
+]
 
 
 class Profile(NamedTuple):
@@ -48,7 +47,7 @@ class Profile(NamedTuple):
     thinking: Literal["field", "content", "with_calls"] = "field"
     #: Whether `completion_tokens` leaves the reasoning tokens out.
     counts_reasoning_apart: bool = False
-    #: Whether `cache=True` sends `cache_control`.
+    #: Whether a prompt is marked for caching with `cache_control`.
     cache_control: bool = False
     #: Whether Responses takes an output schema only in the field of Chat Completions.
     chat_schema_field: bool = False
@@ -57,6 +56,13 @@ class Profile(NamedTuple):
     #: Such a pattern for the models that reason unless they are told not to, if a model that
     #: reasons cannot be made to call a tool.
     unforceable_reasoners: str = ""
+    #: Whether an output schema becomes a grammar that admits no tool call. `None` takes that to
+    #: be so for all but the closed models, such as GPT and Claude.
+    schema_is_grammar: bool | None = None
+    #: Whether it takes `prompt_cache_key`.
+    cache_key: bool = False
+    #: Whose form documents and audio have.
+    file_parts: Literal["openai", "mistral"] = "openai"
 
     @property
     def vendor(self) -> Vendor:
@@ -76,14 +82,14 @@ def offered_choice(request: ChatRequest, profile: Profile) -> tuple[bool, str | 
     return heeded or choice != "none", choice
 
 
-def as_text(file: Image | Document, profile: Profile) -> str | None:
+def as_text(file: Media, profile: Profile) -> str | None:
     """A text document's text. Any other file must be of a kind that the vendor takes."""
     if isinstance(file, Document) and (text := text_of(file)) is not None:
         return quoted(file, text)
-    if isinstance(file, Image) and "images" in profile.lacks:
-        raise UnsupportedFeatureError(f"{profile.name} takes no images")
-    if isinstance(file, Document) and "documents" in profile.lacks:
-        raise UnsupportedFeatureError(f"{profile.name} takes no documents other than text")
+    kind = kind_of(file)
+    if (feature := {"image": "images", "document": "documents"}.get(kind, kind)) in profile.lacks:
+        but = " other than text" * (kind == "document")
+        raise UnsupportedFeatureError(f"{profile.name} takes no {feature}{but}")
     return None
 
 
@@ -94,7 +100,10 @@ _PROFILES = (
         "OPENAI_API_KEY",
         "OPENAI_BASE_URL",
         domains=("api.openai.com",),
+        lacks=("video",),
         limit_field="max_completion_tokens",
+        schema_is_grammar=False,
+        cache_key=True,
     ),
     Profile(
         "azure",
@@ -104,7 +113,10 @@ _PROFILES = (
         domains=("openai.azure.com", "services.ai.azure.com", "cognitiveservices.azure.com"),
         path="/openai/v1",
         key_header="api-key",
+        lacks=("video",),
         limit_field="max_completion_tokens",
+        schema_is_grammar=False,
+        cache_key=True,
     ),
     Profile(
         "ollama",
@@ -114,7 +126,8 @@ _PROFILES = (
         domains=("ollama.com",),
         path="/v1",
         needs_key=False,
-        lacks=("documents", "forced_tools"),
+        lacks=("documents", "video", "forced_tools"),
+        schema_is_grammar=True,
     ),
     Profile(
         "llamacpp",
@@ -126,6 +139,7 @@ _PROFILES = (
         lacks=("documents", "forced_tools"),
         call_id="[a-zA-Z0-9]{9}",  # Mistral's chat templates insist on it.
         chat_schema_field=True,
+        schema_is_grammar=True,
         strict_roles=True,
     ),
     Profile(
@@ -138,6 +152,7 @@ _PROFILES = (
         lacks=("documents",),
         call_id="[a-zA-Z0-9]{9}",
         strict_roles=True,
+        schema_is_grammar=True,
     ),
     Profile(
         "openrouter",
@@ -151,7 +166,7 @@ _PROFILES = (
         "groq",
         "https://api.groq.com/openai/v1",
         "GROQ_API_KEY",
-        lacks=("documents",),
+        lacks=("documents", "audio", "video"),
         output_mode="tool",
         limit_field="max_completion_tokens",
         models_lack=(
@@ -164,7 +179,7 @@ _PROFILES = (
         "deepseek",
         "https://api.deepseek.com",
         "DEEPSEEK_API_KEY",
-        lacks=("documents",),
+        lacks=("documents", "audio", "video"),
         output_mode="prompt",
         strict_roles=True,
         reasoning="switch",
@@ -175,7 +190,10 @@ _PROFILES = (
         "mistral",
         "https://api.mistral.ai/v1",
         "MISTRAL_API_KEY",
-        lacks=("documents",),
+        lacks=("video", "schema_when_forced"),
+        schema_is_grammar=False,
+        cache_key=True,
+        file_parts="mistral",
         asks_for_usage=False,
         call_id="[a-zA-Z0-9]{9}",
         strict_roles=True,
@@ -188,64 +206,12 @@ _PROFILES = (
         "xai",
         "https://api.x.ai/v1",
         "XAI_API_KEY",
-        lacks=("documents", "minimal"),
+        lacks=("documents", "audio", "video", "minimal"),
+        schema_is_grammar=False,
         counts_reasoning_apart=True,
         models_lack=(("grok-4(?!.*non-reasoning)", ("stop",)), (r"grok-4\.5\b", ("none",))),
     ),
 )
 PROFILES: Mapping[str, Profile] = {profile.name: profile for profile in _PROFILES}
 OPENAI = PROFILES["openai"].vendor
-_COMPATIBLE = Profile("this server")
-
-
-class ProfiledModel(HTTPModel):
-    """A model of any vendor that speaks one of OpenAI's protocols."""
-
-    def __init__(
-        self,
-        name: str,
-        *,
-        base_url: str | None = None,
-        api_key: str | None = None,
-        profile: Profile | str | None = None,
-        **options: Unpack[ModelOptions],
-    ) -> None:
-        profile, url, key = _find_endpoint(profile, base_url, api_key)
-        more = [it for names, lacks in profile.models_lack if re.match(names, name) for it in lacks]
-        self.profile = profile._replace(lacks=(*profile.lacks, *more))
-        self.output_mode = self.profile.output_mode
-        header = self.profile.key_header
-        headers = {header: f"Bearer {key}" if header == "authorization" else key} if key else {}
-        super().__init__(name, url, headers, key, **options)
-
-    def _refuse_what_it_lacks(self, settings: ModelSettings) -> None:
-        lacks = self.profile.lacks
-        if settings.stop and "stop" in lacks:
-            raise UnsupportedFeatureError(f"{self.name} takes no stop sequences")
-        if settings.reasoning in lacks:
-            efforts = ", ".join([it for it in get_args(Effort) if it not in lacks])
-            raise UnsupportedFeatureError(
-                f"{self.name} has no reasoning={settings.reasoning!r}; try one of {efforts}"
-            )
-
-
-def _find_endpoint(
-    profile: Profile | str | None, base_url: str | None, api_key: str | None
-) -> tuple[Profile, httpx.URL, str]:
-    """Where to go, and with which key. With no profile, the address tells the vendor."""
-    if profile is None:
-        url, key = OPENAI.resolve(base_url, api_key)
-        profile = next((it for it in _PROFILES if it.vendor.owns(url.host)), _COMPATIBLE)
-        # The address and the header stay as OpenAI's SDK would have them.
-        profile = profile._replace(path="", key_header="authorization", needs_key=False)
-        if not key:
-            _, key = profile.vendor.resolve(str(url), api_key)
-    else:
-        if isinstance(profile, str):
-            if profile.lower() not in PROFILES:
-                raise DefinitionError(f"no profile {profile!r}; there are {', '.join(PROFILES)}")
-            profile = PROFILES[profile.lower()]
-        url, key = profile.vendor.resolve(base_url, api_key)
-    if profile.path and url.path == "/":
-        url = url.copy_with(path=profile.path)
-    return profile, url, key
+COMPATIBLE = Profile("this server")

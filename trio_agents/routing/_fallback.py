@@ -38,7 +38,7 @@ class Fallback(Wrapper):
         cooldown: float = 30.0,
         max_retry_wait: float = 2.0,
     ) -> None:
-        super().__init__(models)
+        super().__init__(*models)
         check_positive(failures=failures, cooldown=cooldown)
         self._when = when
         self._impatience = _Impatience(max_retry_wait)
@@ -72,7 +72,7 @@ class Fallback(Wrapper):
             left.remove(at)
             has_next = any(breakers[other].is_up for other in left)
             supervisor = self._impatience if has_next else None
-            yield (attempt := _Attempt(self._models[at], breakers[at], self._when, supervisor))
+            yield (attempt := _Attempt(self.models[at], breakers[at], self._when, supervisor))
             assert attempt.error is not None
             name = label(self._given[at])
             errors.append((name, attempt.error))

@@ -20,7 +20,7 @@ class Hedge(Wrapper):
     """
 
     def __init__(self, model: Model, backup: Model | None = None, *, delay: float) -> None:
-        super().__init__([model, model if backup is None else backup])
+        super().__init__(model, model if backup is None else backup)
         if not delay >= 0:
             raise DefinitionError("delay must not be negative")
         self._delay = delay
@@ -34,11 +34,11 @@ class Hedge(Wrapper):
         race, failure = _Race(request), None
         try:
             async with trio.open_nursery() as nursery:
-                race.enter(nursery, self._models[0])
+                race.enter(nursery, self.models[0])
                 with trio.move_on_after(self._delay):
                     await race.decided.wait()
                 if not race.decided.is_set():
-                    race.enter(nursery, self._models[1])
+                    race.enter(nursery, self.models[1])
                     await race.decided.wait()
                 yield race.result()
                 race.read.set()

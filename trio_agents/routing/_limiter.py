@@ -52,7 +52,7 @@ class Limiter(Wrapper):
         tokens_per_minute: int | None = None,
         estimate: Callable[[ChatRequest], int] = estimate_tokens,
     ) -> None:
-        super().__init__([model])
+        super().__init__(model)
         check_positive(
             concurrency=concurrency,
             requests_per_minute=requests_per_minute,
@@ -64,7 +64,7 @@ class Limiter(Wrapper):
     async def chat(self, request: ChatRequest) -> ChatResponse:
         async with self._ticket(request) as ticket:
             with supervised(ticket):
-                response = await self._models[0].chat(request)
+                response = await self.models[0].chat(request)
             ticket.usage = response.usage
             return response
 
@@ -72,7 +72,7 @@ class Limiter(Wrapper):
     async def stream(self, request: ChatRequest) -> AsyncIterator[AsyncIterator[ChatChunk]]:
         async with self._ticket(request) as ticket, AsyncExitStack() as stack:
             with supervised(ticket):
-                chunks = await begin(self._models[0], request, stack)
+                chunks = await begin(self.models[0], request, stack)
             try:
                 yield _Metered(chunks, ticket)
             finally:

@@ -1,33 +1,60 @@
 """What the wrapping models share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, contextmanager
 from typing import Self
 
 from .._http.retry import Supervisor, supervisors
 from .._models.output_modes import OutputMode
-from .._models.protocol import Begun, FullModel, Model, full_model
+from .._models.protocol import (
+    Begun,
+    ChunkStream,
+    FullModel,
+    Model,
+    full_model,
+    stream_one_chunk,
+    whole_answer,
+)
+from .._per_run import PerRun
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import DefinitionError, IncompleteResponseError
-from .._vocabulary.requests import NO_SETTINGS, NOT_FORCED, ChatRequest, ModelSettings
+from .._vocabulary.requests import NO_SETTINGS, NOT_FORCED, ChatRequest, ChatResponse, ModelSettings
 
 
 class Wrapper:
-    """`async with` opens and closes the models inside."""
+    """The base of a model that wraps others. By itself it passes each request to the first.
+
+    `models` has them, each with whatever it lacked of `FullModel`. `async with` opens and closes
+    them. A subclass overrides both `chat` and `stream`. If it overrides only `chat`, a stream is
+    that answer in one chunk, and if only `stream`, `chat` reads that: neither is ever bypassed.
+    """
 
     output_mode: OutputMode = "native"  # Each model inside gets its output in its own way.
 
-    def __init__(self, models: Iterable[Model]) -> None:
+    def __init__(self, *models: Model) -> None:
         self._given = list(models)
-        self._models = [full_model(model) for model in self._given]
-        if not self._models:
+        self.models = [full_model(model) for model in models]
+        if not models:
             raise DefinitionError(f"{type(self).__name__} needs at least one model")
-        self.settings = _common_settings(self._models)
-        self.name = ", ".join(dict.fromkeys(map(label, self._given)))
-        self._opened: list[AsyncExitStack] = []
+        self.settings = _common_settings(self.models)
+        self.name = ", ".join(dict.fromkeys(map(label, models)))
+        self._opened: PerRun[list[AsyncExitStack]] = PerRun(list)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name})"
+
+    async def chat(self, request: ChatRequest) -> ChatResponse:
+        if self._overrides("stream") and not self._overrides("chat"):
+            return await whole_answer(self.stream(request))
+        return await self.models[0].chat(request)
+
+    def stream(self, request: ChatRequest) -> ChunkStream:
+        if self._overrides("chat") and not self._overrides("stream"):
+            return stream_one_chunk(self, request)
+        return self.models[0].stream(request)
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Wrapper, method)
 
     def _owned(self) -> list[Model]:
         return self._given
@@ -37,11 +64,11 @@ class Wrapper:
             for model in {id(model): model for model in self._owned()}.values():
                 if isinstance(model, AbstractAsyncContextManager):
                     await stack.enter_async_context(model)
-            self._opened.append(stack.pop_all())
+            self._opened.get().append(stack.pop_all())
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self._opened.pop().aclose()
+        await self._opened.get().pop().aclose()
 
 
 def label(model: object) -> str:

@@ -170,7 +170,8 @@ def http(data):
         read().send(None)
     decoder = SSEDecoder()
     events = [event for piece in pieces(data) for event in decoder.feed(piece)]
-    assert events == SSEDecoder().feed(data) == events_by_the_standard(data)
+    assert events == SSEDecoder().feed(data)
+    assert [event for _, event in events] == events_by_the_standard(data)
     with suppress(ta.ModelError):
         frames = FrameDecoder()
         for piece in pieces(data):

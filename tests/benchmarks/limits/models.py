@@ -184,9 +184,7 @@ async def _():
     async with serve(CHAT.answer("a"), tls=tls) as server, background() as nursery:
         nursery.start_soon(trio.serve_listeners, hold, [listener])
         nursery.start_soon(together, partial(model.chat, GO), 100)
-        await until(lambda: len(greeted) >= 48)
-        await trio.sleep(0.3)
-        assert len(greeted) == 48
+        await until(lambda: len(greeted) == 100)  # Each gave its turn up, as no reply came.
         go_on.set()
         await until(lambda: len(server.requests) == 100)
 

@@ -1,17 +1,13 @@
 """Anthropic's Messages protocol."""
 
 import os
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 
-from ..._http.keys import Vendor
-from ..._http.reply import Reply
-from ..._http.service import Body
-from ..._vocabulary.errors import ModelError
-from ..._vocabulary.json import dumps, loads
-from ..._vocabulary.requests import ChatRequest
-from .._claude import BINDING_BETA, Claude, drop_stale_thinking, has_stale_thinking
-from .._http_model import HTTPModel, ModelOptions
+from ..._http.keys import ApiKey, Vendor
+from ..._vocabulary.requests import ChatRequest, ModelSettings
+from .._claude import BINDING_BETA, Claude
+from .._credentials import BearerToken
+from .._http_model import HTTPModel, HTTPRequest, ModelOptions
 from .decoder import MessagesDecoder
 from .encoder import encode
 
@@ -19,52 +15,60 @@ _KEY, _TOKEN = "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"
 ANTHROPIC = Vendor("https://api.anthropic.com", (_KEY, _TOKEN), "ANTHROPIC_BASE_URL")
 
 
-class Anthropic(HTTPModel):
+class MessagesModel(HTTPModel):
+    """Messages, wherever it is served."""
+
+    protocol = "anthropic"
+
+    def _set_up(self, claude: Claude, citations: bool) -> None:
+        """Call it before `HTTPModel.__init__`, whose options have the last word."""
+        self._claude = claude
+        self._citations = citations
+        self.output_mode = "native" if claude.rules.schema else "tool"
+        self.think_tags = self.schema_is_grammar = claude.is_stand_in
+
+    def encode(self, request: ChatRequest, stream: bool) -> HTTPRequest:
+        body = encode(request, self.provider, self._claude, self._cures, citations=self._citations)
+        if stream:
+            body["stream"] = True
+        if "block_binding" not in body.get("thinking", ()):
+            return HTTPRequest("/v1/messages", body)
+        headers = self._headers.copy()
+        headers.update(request.settings.extra_headers or {})
+        betas = ",".join(filter(None, [headers.get("anthropic-beta"), BINDING_BETA]))
+        return HTTPRequest("/v1/messages", body, {"anthropic-beta": betas})
+
+    def decoder(self) -> MessagesDecoder:
+        return MessagesDecoder()
+
+    def _token_limit(self, settings: ModelSettings) -> int:
+        return self._claude.max_tokens(settings)
+
+
+class Anthropic(MessagesModel):
     """A Claude model, or a model of any server that speaks Anthropic's Messages.
 
     With `citations`, answers cite the documents that they were given.
     """
-
-    protocol = "anthropic"
 
     def __init__(
         self,
         name: str,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         citations: bool = False,
         **options: Unpack[ModelOptions],
     ) -> None:
         url, key = ANTHROPIC.resolve(base_url, api_key)
-        # The next version, 2026-10-21, refuses `temperature` and `top_p` for every model.
-        headers = {"anthropic-version": "2023-06-01"}
-        if key and api_key is None and not os.environ.get(_KEY):
-            headers["authorization"] = f"Bearer {key}"
-        elif key:
-            headers["x-api-key"] = key
-        self._claude = Claude(name)
-        self._citations = citations
-        self.output_mode = "native" if self._claude.has_schema_mode else "tool"
-        super().__init__(name, url, headers, key, **options)
-
-    def _encode(self, request: ChatRequest, stream: bool) -> tuple[str, dict[str, Any]]:
-        body = encode(request, self.provider, self._claude, citations=self._citations)
-        if stream:
-            body["stream"] = True
-        return "/v1/messages", body
-
-    def _decoder(self) -> MessagesDecoder:
-        return MessagesDecoder()
-
-    async def _open(self, path: str, body: Body, headers: Mapping[str, str] | None) -> Reply:
-        try:
-            return await super()._open(path, body, headers)
-        except ModelError as error:
-            if not has_stale_thinking(error):
-                raise
-        drop_stale_thinking(fields := loads(b"".join(body)))
-        again = {name.lower(): value for name, value in (headers or {}).items()}
-        betas = again.get("anthropic-beta") or self._headers.get("anthropic-beta")
-        again["anthropic-beta"] = f"{betas},{BINDING_BETA}" if betas else BINDING_BETA
-        return await super()._open(path, Body(dumps(fields)), again)
+        is_token = isinstance(key, BearerToken) or (api_key is None and not os.environ.get(_KEY))
+        self._set_up(Claude(name, for_certain=ANTHROPIC.owns(url.host)), citations)
+        super().__init__(
+            name,
+            base_url=url,
+            api_key=key,
+            key_header="authorization" if is_token else "x-api-key",
+            # The next version, 2026-10-21, refuses `temperature` and `top_p` for every model.
+            headers={"anthropic-version": "2023-06-01"},
+            **options,
+        )

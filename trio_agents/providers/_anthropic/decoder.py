@@ -1,7 +1,5 @@
 """Answers in the Messages format."""
 
-import msgspec
-
 from ..._http.failures import error_from_body
 from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.events import PartialThinking
@@ -10,6 +8,7 @@ from ..._vocabulary.messages import Citation, ProviderPart
 from ..._vocabulary.requests import FinishReason, Usage
 from .._decoder import EventStreamDecoder, citation, string
 from .._encoding import Json, without_none
+from .encoder import CONTAINER
 
 _REASONS: dict[str, FinishReason] = {
     "max_tokens": "length",
@@ -18,21 +17,6 @@ _REASONS: dict[str, FinishReason] = {
     "pause_turn": "paused",
     "schema_enforcement_failed": "interrupted",
 }
-
-
-class _Delta(msgspec.Struct, gc=False):
-    type: str = ""
-    text: str = ""
-    thinking: str = ""
-
-
-class _Event(msgspec.Struct, gc=False):
-    """Enough of an event to deal with a token."""
-
-    delta: _Delta | None = None
-
-
-_decode = msgspec.json.Decoder(_Event).decode
 
 
 class _Block:
@@ -49,33 +33,22 @@ class _Block:
 
 class MessagesDecoder(EventStreamDecoder):
     protocol = "anthropic"
-    reads_event_names = False
 
     def __init__(self) -> None:
         super().__init__()
         self._blocks: dict[int, _Block] = {}
         self._usage: Json = {}
+        self._container = ""
 
-    def decode_events(self, events: list[bytes]) -> None:
-        append = self.out.append
-        for data in events:
-            try:
-                delta = _decode(data).delta
-            except (msgspec.DecodeError, UnicodeError):
-                delta = None
-            if delta is not None and delta.type == "text_delta":
-                append(delta.text)
-            elif delta is not None and delta.type == "thinking_delta":
-                append(PartialThinking(delta.thinking))
-            elif data.strip() != b"[DONE]":
-                self._event(self.read_object(data))
-                if self.ended:
-                    return
+    def event(self, name: bytes, data: bytes) -> None:
+        if data.strip() != b"[DONE]":
+            self._event(self.read_object(data))
 
     def whole(self, body: bytes) -> None:
         message = self.read_object(body)
         if message.get("error"):
             raise error_from_body(message)
+        self.answered_by(message.get("model"), message.get("id"))
         for index, block in enumerate(message["content"] or ()):
             self._start(index, block)
             self._stop(index)
@@ -91,7 +64,13 @@ class MessagesDecoder(EventStreamDecoder):
                 self._stop(event["index"])
             case "message_start":
                 self.answered = True
-                self._outcome({}, event["message"].get("usage"))
+                message = event["message"]
+                self.answered_by(message.get("model"), message.get("id"))
+                self._outcome({CONTAINER: message.get(CONTAINER)}, message.get("usage"))
+                # Code that goes on after a tool's result has its next call here, whole.
+                for index, block in enumerate(message.get("content") or ()):
+                    self._start(-1 - index, block)
+                    self._stop(-1 - index)
             case "message_delta":
                 self._outcome(event["delta"], event.get("usage"))
             case "message_stop":
@@ -110,7 +89,6 @@ class MessagesDecoder(EventStreamDecoder):
             self.out.append(PartialThinking(string(fields["thinking"])))
         elif block.kind == "tool_use":
             arguments = dumps(fields["input"]).decode() if fields.get("input") else ""
-            block.pieces.append(arguments)
             extra = without_none({key: fields.get(key) for key in ("caller", "toolset_name")})
             if extra.get("caller") == {"type": "direct"}:
                 del extra["caller"]
@@ -151,7 +129,7 @@ class MessagesDecoder(EventStreamDecoder):
         elif block.kind == "redacted_thinking":
             self.out.append(ThinkingEnd(extra={"data": fields["data"]}))
         elif block.kind == "tool_use":
-            self.bare_call = None if joined else index
+            self.bare_call = None if self.has_arguments(index) else index
         else:
             try:
                 whole = {**fields, "input": loads(joined)} if joined else fields
@@ -165,11 +143,16 @@ class MessagesDecoder(EventStreamDecoder):
         if usage:
             self._usage.update(without_none(usage))
             self.out.append(_usage(self._usage))
-        if fields.get("container"):
-            self.raw({"container": fields["container"]})
+        if container := fields.get(CONTAINER):
+            self._container = string(container["id"])
+            self.raw({CONTAINER: container})
         if reason := fields.get("stop_reason"):
             why = (fields.get("stop_details") or {}).get("explanation") or ""
             self.finish = Finish(_REASONS.get(reason), reason, why if reason == "refusal" else "")
+
+    def flush(self) -> None:
+        if self._container:
+            self.out.append(ProviderPart({"type": CONTAINER, "id": self._container}))
 
 
 def _citation(cited: Json) -> Citation:

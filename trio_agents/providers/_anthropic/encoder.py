@@ -2,8 +2,10 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
+from ..._http.body import Base64
 from ..._vocabulary.errors import UnsupportedFeatureError
 from ..._vocabulary.messages import (
     INTERRUPTED_MARK,
@@ -17,28 +19,42 @@ from ..._vocabulary.messages import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    kind_of,
 )
-from ..._vocabulary.requests import ChatRequest
-from .._claude import Claude, native_schema
-from .._encoding import Base64, Json, media_type_of, system_and_turns, text_of, without_none
-from .._history import Rules, not_blank, open_turn, portable
+from ..._vocabulary.requests import ChatRequest, ModelSettings
+from .._caching import MAX_MARKS, place_marks, wants_an_hour
+from .._claude import Claude, skip_stale_thinking, without_stale_thinking
+from .._claude_schemas import native_schema
+from .._cures import Cures
+from .._encoding import Json, media_type_of, system_and_turns, text_of, without_none
+from .._history import EMPTY, Rules, not_blank, open_turn, portable
 
 _RULES = Rules(re.compile(r"[a-zA-Z0-9_-]{1,64}"), reply_to_results=False)
 _IMAGE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
-_CACHED = {"cache_control": {"type": "ephemeral"}}
+# The type of a part that is no block: the sandbox in which the answer's code ran.
+CONTAINER = "container"
+_RUNS_CODE = re.compile(r"code_execution_|web_(search|fetch)_(?!2025)")
 _THINKING = ("thinking", "redacted_thinking")
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 _PLAIN = (*_THINKING, "text", "tool_use")
 
 
-def encode(request: ChatRequest, provider: str, claude: Claude, *, citations: bool) -> Json:
+def encode(
+    request: ChatRequest, provider: str, claude: Claude, cures: Cures, *, citations: bool
+) -> Json:
     request, schema = native_schema(request)
+    if cures.stale_thinking:
+        request = without_stale_thinking(request)
     settings = request.settings
-    messages = portable(request.messages, provider, _RULES)
+    repair = partial(portable, provider=provider, rules=_RULES)
+    messages = repair(request.messages)
+    allowed = 0 if cures.no_caching else MAX_MARKS - _callers_marks(settings)
+    marks = place_marks(request, messages, repair, allowed)
+    mark = partial(_mark, hour=wants_an_hour(settings))
     # Citations and a schema exclude each other.
-    cited = citations and not schema
-    system, turns = system_and_turns(messages, lambda it: _blocks(it, cited))
-    _drop_unanswered_server_calls(turns, messages)
+    blocks_of = partial(_blocks, cited=citations and not schema)
+    system, turns = system_and_turns(messages, blocks_of, marks=marks.messages, mark=mark)
+    container = _server_state(turns, messages)
     last = turns[-1]["content"]
     if turns[-1]["role"] == "assistant" and last[-1]["type"] == "text":
         last[-1]["text"] = last[-1]["text"].rstrip()  # A prefill may not end in white space.
@@ -47,10 +63,15 @@ def encode(request: ChatRequest, provider: str, claude: Claude, *, citations: bo
         for tool in request.tools
     ]
     instructions: list[Json] = [{"type": "text", "text": system}] if system else []
-    if settings.cache:
-        for blocks in filter(None, (tools, instructions, last)):
-            blocks[-1] = {**blocks[-1], **_CACHED}
+    if marks.tools:
+        mark(tools)
+    if marks.system:
+        mark(instructions)
     fields = claude.thinking(settings, messages)
+    if cures.stale_thinking:
+        skip_stale_thinking(fields)
+    if container and _runs_code(settings) and not cures.was_refused(container):
+        fields["container"] = container
     if schema:
         fields.setdefault("output_config", {})["format"] = {"type": "json_schema", "schema": schema}
     if offered := [*tools, *(settings.provider_tools or ())]:
@@ -59,7 +80,7 @@ def encode(request: ChatRequest, provider: str, claude: Claude, *, citations: bo
     return without_none(
         {
             "model": claude.name,
-            "max_tokens": claude.max_tokens(settings, fields),
+            "max_tokens": claude.max_tokens(settings),
             "system": instructions or None,
             "messages": turns,
             "temperature": settings.temperature,
@@ -67,6 +88,29 @@ def encode(request: ChatRequest, provider: str, claude: Claude, *, citations: bo
             "stop_sequences": settings.stop or None,
             **fields,
         }
+    )
+
+
+def _mark(blocks: list[Json], *, hour: bool) -> None:
+    """Mark the last block that can be. Each is the request's own copy."""
+    if block := next((it for it in reversed(blocks) if it.get("type") not in _THINKING), None):
+        block["cache_control"] = without_none({"type": "ephemeral", "ttl": "1h" if hour else None})
+
+
+def _callers_marks(settings: ModelSettings) -> int:
+    return sum(
+        [
+            "cache_control" in it
+            for it in (*(settings.provider_tools or ()), settings.extra_body or ())
+        ]
+    )
+
+
+def _runs_code(settings: ModelSettings) -> bool:
+    """A container is refused unless some tool may use it."""
+    return any(
+        _RUNS_CODE.match(str(tool.get("type"))) and tool.get("allowed_callers") != ["direct"]
+        for tool in settings.provider_tools or ()
     )
 
 
@@ -106,10 +150,12 @@ def _inputs(parts: Iterable[InputPart], cited: bool) -> list[Json]:
 
 def _file(file: Any, cited: bool) -> Json:
     kind, is_image = media_type_of(file), isinstance(file, Image)
+    if kind_of(file) in ("audio", "video"):
+        raise UnsupportedFeatureError(f"Anthropic takes no {kind_of(file)}")
     if file.url:
         source: Json = {"type": "url", "url": file.url}
     elif kind in (_IMAGE_TYPES if is_image else ("application/pdf",)):
-        source = {"type": "base64", "media_type": kind, "data": Base64(file)}
+        source = {"type": "base64", "media_type": kind, "data": Base64(file.data)}
     elif not is_image and (text := text_of(file)) is not None:
         source = {"type": "text", "media_type": "text/plain", "data": text}
     else:
@@ -141,18 +187,25 @@ def _assistant(message: AssistantMessage) -> list[Json]:
                 blocks.append({"type": "redacted_thinking", **part.extra})
             elif signature := part.signature:
                 blocks.append({"type": "thinking", "thinking": part.text, "signature": signature})
-        else:
+        elif type(part) is ProviderPart and part.data.get("type") != CONTAINER:
             searched = True
-            blocks.append(dict(part.data))  # type: ignore[union-attr]
-    while blocks[-1].get("type") in _THINKING:  # A message may not end in thinking.
+            blocks.append(dict(part.data))
+    while blocks and blocks[-1].get("type") in _THINKING:  # A message may not end in thinking.
         blocks.pop()
-    return blocks
+    return blocks or [{"type": "text", "text": EMPTY}]
+
+
+def _server_state(turns: Sequence[Json], messages: Sequence[Message]) -> str | None:
+    """Mend the turns' provider-side calls, and give the container that was last used."""
+    answers = [it for it in messages if type(it) is AssistantMessage]
+    theirs = [part.data for it in answers for part in it.parts if type(part) is ProviderPart]
+    if theirs:
+        _drop_unanswered_server_calls(turns, messages)
+    return next((it["id"] for it in reversed(theirs) if it.get("type") == CONTAINER), None)
 
 
 def _drop_unanswered_server_calls(turns: Sequence[Json], messages: Sequence[Message]) -> None:
     """A provider-side call that was cut off is refused once the user has spoken again."""
-    if ProviderPart not in {type(part) for it in messages for part in getattr(it, "parts", ())}:
-        return
     open_rounds = sum([type(it) is AssistantMessage for it in open_turn(messages)])
     answered: set[str] = set()
     for age, turn in enumerate([it for it in reversed(turns) if it["role"] == "assistant"]):

@@ -2,22 +2,19 @@
 
 import os
 import re
-from collections.abc import Mapping
-from typing import Any, Unpack
+from typing import Unpack
 from urllib.parse import quote
 
 import httpx
 
-from ..._http.keys import Vendor
-from ..._http.reply import Reply
-from ..._http.service import Body
+from ..._http.failures import error_from_response
+from ..._http.keys import ApiKey, Vendor
 from ..._vocabulary.errors import DefinitionError, ModelError
-from ..._vocabulary.json import dumps, loads
-from ..._vocabulary.requests import ChatRequest
-from .._claude import BINDING_BETA, drop_stale_thinking, has_stale_thinking
-from .._http_model import HTTPModel, ModelOptions
+from ..._vocabulary.requests import ChatRequest, ModelSettings
+from .._http_model import HTTPModel, HTTPRequest, ModelOptions
 from .decoder import ConverseDecoder
-from .encoder import MODEL_FIELDS, Family, encode
+from .encoder import encode
+from .models import Family
 from .signing import Signer, configured_region
 
 _URL_VARIABLE = "AWS_ENDPOINT_URL_BEDROCK_RUNTIME"
@@ -27,8 +24,8 @@ _REGION = r"[a-z]{2,4}(?:-[a-z]+)+-\d+"
 class Bedrock(HTTPModel):
     """A model on Amazon Bedrock. `name` is a model id, an inference profile or an ARN.
 
-    With no bearer `api_key`, requests are signed with the AWS credential chain, which needs the
-    `bedrock` extra. With `citations`, answers cite the documents that they were given.
+    With no bearer `api_key`, requests are signed with the AWS credential chain, or with the named
+    `profile`, which needs the `bedrock` extra. With `citations`, answers cite their documents.
     """
 
     protocol = "bedrock"
@@ -39,62 +36,58 @@ class Bedrock(HTTPModel):
         *,
         region: str | None = None,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
+        profile: str | None = None,
         citations: bool = False,
         **options: Unpack[ModelOptions],
     ) -> None:
         address = base_url or os.environ.get(_URL_VARIABLE)
         region = region or _known_region(address or "", name)
         if not (region or address):
-            region = _checked(configured_region())
+            region = _checked(configured_region(profile))
         home = f"https://bedrock-runtime.{_checked(region)}.amazonaws.com" if region else ""
         others = (
             f"bedrock-runtime-fips.{region}.amazonaws.com",
             f"bedrock-runtime.{region}.vpce.amazonaws.com",
         )
         vendor = Vendor(home, ("AWS_BEARER_TOKEN_BEDROCK",), _URL_VARIABLE, others, needs_key=False)
-        url, key = vendor.resolve(base_url, api_key)
-        self._signer = None if key else Signer(region or _checked(configured_region()))
+        # A profile that is named outranks a token that happens to be in the environment.
+        url, key = vendor.resolve(base_url, "" if profile and api_key is None else api_key)
+        self._signer = None
+        if not key:
+            self._signer = Signer(region or _checked(configured_region(profile)), profile)
         self._family = Family(name)
         self._citations = citations
         self._path = f"/model/{quote(name, safe='')}/converse"
         self.output_mode = self._family.output_mode
-        headers = {"authorization": f"Bearer {key}"} if key else {}
-        super().__init__(name, url, headers, key, **options)
+        self.think_tags = self._family.claude is None
+        super().__init__(name, base_url=url, api_key=key, **options)
         # One maker's signatures mean nothing to another's models.
         self.provider += f"/{self._family.maker}" * bool(self._family.maker)
 
-    def _encode(self, request: ChatRequest, stream: bool) -> tuple[str, dict[str, Any]]:
-        body = encode(request, self.provider, self._family, citations=self._citations)
-        return self._path + "-stream" * stream, body
+    def encode(self, request: ChatRequest, stream: bool) -> HTTPRequest:
+        body = encode(request, self.provider, self._family, self._cures, citations=self._citations)
+        return HTTPRequest(self._path + "-stream" * stream, body)
 
-    def _decoder(self) -> ConverseDecoder:
+    def decoder(self) -> ConverseDecoder:
         return ConverseDecoder()
 
-    async def _sign(self, request: httpx.Request) -> None:
-        if self._signer is not None:
-            await self._signer.sign(request)
-            # AWS quotes the session token back when it finds a signature wrong.
-            self._secrets.add(request.headers.get("x-amz-security-token", ""))
+    def _token_limit(self, settings: ModelSettings) -> int | None:
+        return self._family.max_tokens(settings)
 
-    def _explain(self, response: httpx.Response, body: bytes) -> ModelError:
-        error = super()._explain(response, body)
+    async def _authenticate(self, request: httpx.Request) -> None:
+        if self._signer is None:
+            await super()._authenticate(request)
+        else:
+            await self._signer.sign(request)
+
+    def _refused(self, response: httpx.Response, body: bytes) -> ModelError:
+        error = error_from_response(response, body)
         error.code = response.headers.get("x-amzn-errortype", "").partition(":")[0] or error.code
         if self._signer is not None and error.code == "ExpiredTokenException":
             self._signer.forget()  # Something else may have renewed the credentials file.
             error.retryable = True
         return error
-
-    async def _open(self, path: str, body: Body, headers: Mapping[str, str] | None) -> Reply:
-        try:
-            return await super()._open(path, body, headers)
-        except ModelError as error:
-            if not has_stale_thinking(error):
-                raise
-        again = loads(b"".join(body))
-        drop_stale_thinking(fields := again.setdefault(MODEL_FIELDS, {}))
-        fields.setdefault("anthropic_beta", []).append(BINDING_BETA)
-        return await super()._open(path, Body(dumps(again)), headers)
 
 
 def _known_region(address: str, name: str) -> str | None:

@@ -2,8 +2,6 @@
 
 from base64 import b64decode, b64encode
 
-import msgspec
-
 from ..._http.failures import error_from_body
 from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.errors import ModelError
@@ -33,19 +31,6 @@ _STATUSES = {
 }
 
 
-class _Delta(msgspec.Struct, gc=False):
-    text: str | None = None
-
-
-class _Event(msgspec.Struct, gc=False):
-    """Enough of an event to deal with a token."""
-
-    delta: _Delta
-
-
-_decode = msgspec.json.Decoder(_Event).decode
-
-
 class _Block:
     """A content block that is still open. Text and reasoning have no `start`."""
 
@@ -70,19 +55,9 @@ class ConverseDecoder(Decoder):
         super().__init__()
         self._frames = FrameDecoder()
         self._blocks: dict[int, _Block] = {}
-        self._text_headers: bytes | None = None
 
     def feed(self, data: bytes) -> None:
-        append = self.out.append
         for headers, payload in self._frames.feed(data):
-            if headers == self._text_headers:
-                try:
-                    text = _decode(payload).delta.text
-                except (msgspec.DecodeError, UnicodeError):
-                    text = None
-                if text is not None:
-                    append(text)
-                    continue
             self.started = True
             self._message(headers, payload)
 
@@ -94,7 +69,6 @@ class ConverseDecoder(Decoder):
         index = event.get("contentBlockIndex", 0)
         match kind:
             case "contentBlockDelta":
-                self._text_headers = raw_headers
                 self._delta(index, event["delta"])
             case "contentBlockStart":
                 self._start(index, event.get("start") or {})
@@ -168,7 +142,7 @@ class ConverseDecoder(Decoder):
         elif not block.start:
             self.out.append(TextEnd(tuple(block.citations)))
         elif block.is_our_call:
-            self.bare_call = None if any(block.pieces) else index
+            self.bare_call = None if self.has_arguments(index) else index
         else:
             self._provider_block(block)
 

@@ -5,12 +5,11 @@ from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 from typing import Any
 
-from ..._models.output_modes import OutputMode
+from ..._http.body import Base64
 from ..._vocabulary.errors import UnsupportedFeatureError
 from ..._vocabulary.json import dumps
 from ..._vocabulary.messages import (
     AssistantMessage,
-    Image,
     InputPart,
     Media,
     Message,
@@ -19,25 +18,27 @@ from ..._vocabulary.messages import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    kind_of,
 )
 from ..._vocabulary.requests import ChatRequest, ModelSettings, ToolSpec
-from .._claude import Claude, native_schema
+from .._caching import NO_MARKS, place_marks, wants_an_hour
+from .._claude import BINDING_BETA, skip_stale_thinking, without_stale_thinking
+from .._claude_schemas import native_schema
+from .._cures import Cures
 from .._encoding import (
-    Base64,
     Json,
     media_type_of,
+    quoted,
     refuse_serial_calls,
     system_and_turns,
     text_of,
     tool_choice,
     without_none,
 )
-from .._history import EMPTY, Rules, calls_as_text, not_blank, portable
-
-MODEL_FIELDS = "additionalModelRequestFields"
+from .._history import EMPTY, Rules, calls_as_text, files_after_results, not_blank, portable
+from .models import MODEL_FIELDS, Family
 
 _RULES = Rules(re.compile(r"[a-zA-Z0-9_-]{1,64}"))
-_CACHE_POINT = {"cachePoint": {"type": "default"}}
 _OFFICE = "application/vnd.openxmlformats-officedocument"
 _IMAGE_FORMATS = {f"image/{name}": name for name in ("png", "jpeg", "gif", "webp")}
 _DOCUMENT_FORMATS = {
@@ -51,72 +52,81 @@ _DOCUMENT_FORMATS = {
     "text/markdown": "md",
     "text/plain": "txt",
 }
+_AUDIO_FORMATS = {
+    "audio/mpeg": "mp3",
+    "audio/mp4": "m4a",
+    **{f"audio/{name}": name for name in ("wav", "aac", "flac", "ogg", "opus", "webm")},
+}
+_VIDEO_FORMATS = {
+    "video/quicktime": "mov",
+    "video/x-matroska": "mkv",
+    "video/x-flv": "flv",
+    "video/x-ms-wmv": "wmv",
+    "video/3gpp": "three_gp",
+    **{f"video/{name}": name for name in ("mp4", "webm", "mpeg")},
+}
+_MEDIA_FORMATS = {"image": _IMAGE_FORMATS, "audio": _AUDIO_FORMATS, "video": _VIDEO_FORMATS}
 
 
-class Family:
-    """What a model's id tells of it. An ARN may tell nothing."""
+class _CachePoints:
+    def __init__(self, family: Family, settings: ModelSettings, cures: Cures) -> None:
+        self.places = () if cures.no_caching else family.cache_places(settings)
+        ttl = "1h" if family.rules.cache_hour and wants_an_hour(settings) else None
+        self._point = {"cachePoint": without_none({"type": "default", "ttl": ttl})}
+        # No point may follow these. One may follow a PDF, but not on every model.
+        self._never_after = {"document", "video", "reasoningContent", "cachePoint"}
+        if "results" not in self.places:
+            self._never_after |= {"toolUse", "toolResult"}
 
-    def __init__(self, name: str) -> None:
-        makers = re.findall(r"([a-z][a-z0-9]*)\.(?=[a-z])", name)  # After any region.
-        self.name = name
-        self.maker: str = makers[-1] if makers else ""
-        self.claude = Claude(name) if "claude" in name else None
-        self.is_nova = "amazon.nova" in name
-        self.output_mode: OutputMode = "tool" if self.claude or self.is_nova else "prompt"
-        if self.claude and self.claude.has_schema_mode:
-            self.output_mode = "native"
+    def after(self, place: str, wanted: bool) -> list[Json]:
+        return [self._point] if wanted and place in self.places else []
 
-    def reasoning(self, settings: ModelSettings, messages: Sequence[Message]) -> Json:
-        """The fields that ask this maker's models to reason."""
-        reasoning = settings.reasoning
-        if self.claude or (not self.maker and isinstance(reasoning, int)):
-            return (self.claude or Claude(self.name)).thinking(settings, messages)
-        if reasoning in (None, "none", 0):
-            return {}
-        if isinstance(reasoning, str):
-            effort = {"minimal": "low", "xhigh": "high"}.get(reasoning, reasoning)
-            if "amazon.nova-2" in self.name:
-                sampling = {settings.temperature, settings.top_p, settings.max_tokens}
-                if effort == "high" and sampling != {None}:
-                    raise UnsupportedFeatureError(
-                        f"at a high effort, {self.name} takes no temperature, top_p or max_tokens"
-                    )
-                return {"reasoningConfig": {"type": "enabled", "maxReasoningEffort": effort}}
-            if "openai.gpt-oss" in self.name:
-                return {"reasoning_effort": effort}
-        raise UnsupportedFeatureError(
-            f"reasoning={reasoning!r} has no known form for {self.name}; "
-            f"put the model's own fields in extra_body, under {MODEL_FIELDS}"
-        )
+    def mark(self, blocks: list[Json]) -> None:
+        """Put a point after the last block of a turn that can have one."""
+        fit = [at for at, block in enumerate(blocks, 1) if not block.keys() & self._never_after]
+        if fit and "messages" in self.places and blocks[fit[-1] :][:1] != [self._point]:
+            blocks.insert(fit[-1], self._point)
 
 
-def encode(request: ChatRequest, provider: str, family: Family, *, citations: bool) -> Json:
+def encode(
+    request: ChatRequest, provider: str, family: Family, cures: Cures, *, citations: bool
+) -> Json:
     refuse_serial_calls(request, "Bedrock")
+    family.check(request.settings)
     request, schema = native_schema(request)
-    settings, claude = request.settings, family.claude
+    if cures.stale_thinking:
+        request = without_stale_thinking(request)
+    settings = request.settings
     # Converse has no choice of "none", and refuses tool blocks unless there are tools.
     hides_tools = settings.tool_choice == "none"
-    history = calls_as_text(request.messages) if hides_tools else request.messages
-    messages = portable(history, provider, _RULES)
-    blocks = _Blocks(family, cited=citations and not schema)
-    system, turns = system_and_turns(messages, blocks.of)
+
+    def repair(history: Sequence[Message]) -> list[Message]:
+        repaired = portable(calls_as_text(history) if hides_tools else history, provider, _RULES)
+        return files_after_results(repaired, family.rules.in_results, reply=True)
+
+    messages, points = repair(request.messages), _CachePoints(family, settings, cures)
+    marks = place_marks(request, messages, repair) if points.places else NO_MARKS
+    blocks = _Blocks(
+        family, cited=citations and not schema and "citations" not in family.rules.lacks
+    )
+    system, turns = system_and_turns(messages, blocks.of, marks=marks.messages, mark=points.mark)
     fields = family.reasoning(settings, messages)
-    instructions: list[Json] = [{"text": system}] if system else []
-    if settings.cache and (claude or family.is_nova or not family.maker):
-        instructions += [_CACHE_POINT] * len(instructions)
-        if "document" not in turns[-1]["content"][-1]:  # No cache point may follow one.
-            turns[-1]["content"].append(_CACHE_POINT)
+    if cures.stale_thinking and skip_stale_thinking(fields):
+        fields["anthropic_beta"] = [BINDING_BETA]
     inference = {
-        "maxTokens": claude.max_tokens(settings, fields) if claude else settings.max_tokens,
+        "maxTokens": family.max_tokens(settings),
         "temperature": settings.temperature,
         "topP": settings.top_p,
         "stopSequences": settings.stop or None,
     }
+    tools = None if hides_tools else _tools(request, family, fields, blocks.tool_names)
+    if tools is not None:
+        tools["tools"] += points.after("tools", marks.tools)
     body = {
-        "system": instructions or None,
+        "system": [{"text": system}, *points.after("system", marks.system)] if system else None,
         "messages": turns,
         "inferenceConfig": without_none(inference) or None,
-        "toolConfig": None if hides_tools else _tools(request, family, fields, blocks.tool_names),
+        "toolConfig": tools,
         MODEL_FIELDS: fields or None,
     }
     if schema and request.output:
@@ -143,9 +153,8 @@ def _tools(request: ChatRequest, family: Family, fields: Json, used: Iterable[st
         return None
     if family.claude:
         choice = family.claude.tool_choice(request, fields)
-        tools += [_CACHE_POINT] * bool(request.settings.cache)
     else:
-        cannot_force = family.maker in ("meta", "cohere", "ai21", "writer")
+        cannot_force = "forced_tools" in family.rules.lacks
         choice = tool_choice(request, family.name if cannot_force else None)
     if choice in (None, "auto"):
         return {"tools": tools}
@@ -158,7 +167,7 @@ class _Blocks:
 
     def __init__(self, family: Family, *, cited: bool) -> None:
         self.tool_names: dict[str, None] = {}
-        self._takes_status = family.maker in ("anthropic", "amazon", "")
+        self._family = family
         self._cited = cited
         self._document_names: set[str] = set()
 
@@ -171,7 +180,7 @@ class _Blocks:
                 blocks.append({"text": "(See the attachment.)"})
             return blocks
         result = {"toolUseId": message.call_id, "content": blocks or [{"text": EMPTY}]}
-        if self._takes_status:
+        if self._family.rules.status:
             result["status"] = "success" if message.status == "ok" else "error"
         return [{"toolResult": result}]
 
@@ -201,9 +210,15 @@ class _Blocks:
     def _input(self, part: InputPart) -> Json:
         if isinstance(part, str):
             return {"text": part}
-        if isinstance(part, Image):
-            return {"image": _file(part, _IMAGE_FORMATS)}
-        if (text := text_of(part)) is None:
+        kind = kind_of(part)
+        text = text_of(part) if kind == "document" else None
+        if kind in self._family.rules.lacks:
+            if text is None:
+                raise UnsupportedFeatureError(f"{self._family.name} takes no {kind} files")
+            return {"text": quoted(part, text)}
+        if kind in _MEDIA_FORMATS:
+            return {kind: _file(part, _MEDIA_FORMATS[kind])}
+        if text is None:
             document = _file(part, _DOCUMENT_FORMATS)
         elif self._cited:
             document = {"format": "txt", "source": {"text": text}}
@@ -233,5 +248,5 @@ def _file(file: Media, formats: dict[str, str]) -> Json:
         raise UnsupportedFeatureError(
             f"Bedrock takes {', '.join(formats.values())}, but not {kind or 'this type of file'}"
         )
-    source = {"s3Location": {"uri": file.url}} if file.url else {"bytes": Base64(file)}
+    source = {"s3Location": {"uri": file.url}} if file.url else {"bytes": Base64(file.data)}
     return {"format": format, "source": source}

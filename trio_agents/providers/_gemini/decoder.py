@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from ..._http.failures import error_from_body
-from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
+from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd, ToolCallDelta
 from ..._vocabulary.errors import AuthenticationError, ModelError
 from ..._vocabulary.events import PartialThinking
 from ..._vocabulary.json import dumps, loads
@@ -49,6 +49,8 @@ class _Response(msgspec.Struct, gc=False, rename="camel"):
     candidates: list[_Candidate] | None = None
     usage_metadata: Json | None = None
     prompt_feedback: Json | None = None
+    model_version: Any = None
+    response_id: Any = None
     error: Any = None
 
 
@@ -62,6 +64,7 @@ class GeminiDecoder(EventStreamDecoder):
         super().__init__()
         self._usage: Json = {}
         self._calls = 0
+        self._is_named = False
         self._text_extra: Json | None = None
         self._citations: dict[Citation, None] = {}
         self._tail = b""
@@ -70,10 +73,9 @@ class GeminiDecoder(EventStreamDecoder):
         self._tail = self._tail[-_TAIL_BYTES:] + data[-_TAIL_BYTES:]
         super().feed(data)
 
-    def decode_events(self, events: list[bytes]) -> None:
-        for data in events:
-            if data != b"[DONE]":
-                self._response(self._read(data))
+    def event(self, name: bytes, data: bytes) -> None:
+        if data != b"[DONE]":
+            self._response(self._read(data))
 
     def whole(self, body: bytes) -> None:
         # A proxy that drops `alt=sse` gets the whole stream as one array.
@@ -96,6 +98,9 @@ class GeminiDecoder(EventStreamDecoder):
     def _response(self, response: _Response) -> None:
         if response.error:
             raise with_details(error_from_body(response.error), response.error)
+        if not self._is_named and (response.model_version or response.response_id):
+            self._is_named = True
+            self.answered_by(response.model_version, response.response_id)
         if response.usage_metadata:
             self._usage.update(response.usage_metadata)
         if response.prompt_feedback and (reason := response.prompt_feedback.get("blockReason")):
@@ -137,7 +142,9 @@ class GeminiDecoder(EventStreamDecoder):
         if call := part.get("functionCall"):
             id, arguments = call.get("id"), dumps(call.get("args") or {}).decode()
             extra = without_none({"id": id, SIGNATURE: signature}) or None
-            self.add_to_call(self._calls, arguments, id, call["name"], extra)
+            # A call comes whole, so even `{}` is its arguments.
+            name = string(call["name"])
+            self.out.append(ToolCallDelta(self._calls, arguments, string(id), name, extra))
             self._calls += 1
         elif "text" not in part and part.keys() - {"thought", SIGNATURE}:
             self.out.append(ProviderPart(part))

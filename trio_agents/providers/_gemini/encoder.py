@@ -5,6 +5,7 @@ import re
 from typing import Any
 from urllib.parse import urlsplit
 
+from ..._http.body import Base64
 from ..._models.output_modes import without_output_schema
 from ..._vocabulary.errors import UnsupportedFeatureError
 from ..._vocabulary.messages import (
@@ -18,7 +19,6 @@ from ..._vocabulary.messages import (
 )
 from ..._vocabulary.requests import ChatRequest
 from .._encoding import (
-    Base64,
     Json,
     media_type_of,
     quoted,
@@ -28,6 +28,7 @@ from .._encoding import (
     without_none,
 )
 from .._history import Rules, portable
+from .models import GeminiRules
 
 SIGNATURE = "thoughtSignature"
 
@@ -36,13 +37,12 @@ _RULES = Rules(re.compile(".+"))
 _UNSIGNED = "skip_thought_signature_validator"
 _MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _BUDGETS = {"minimal": 512, "low": 2048, "medium": 8192, "high": 24576, "xhigh": 24576}
-# The others, such as Pro and the later Flash models, refuse any level under LOW.
-_HAS_MINIMAL = re.compile(r"gemini-3(\.[0-6])?-flash|flash-lite|gemma")
+_TYPES_IN_RESULTS = ("image/png", "image/jpeg", "image/webp", "application/pdf")
 
 
-def encode(request: ChatRequest, name: str, provider: str, *, before_3: bool) -> Json:
+def encode(request: ChatRequest, name: str, provider: str, rules: GeminiRules) -> Json:
     refuse_serial_calls(request, "Gemini")
-    settings = request.settings
+    settings, before_3 = request.settings, not rules.modern_tools
     if before_3 and (request.tools or settings.provider_tools):
         request = without_output_schema(request, "prompt")  # They refuse JSON mode beside tools.
     system, contents = system_and_turns(
@@ -56,13 +56,13 @@ def encode(request: ChatRequest, name: str, provider: str, *, before_3: bool) ->
         "topP": settings.top_p,
         "maxOutputTokens": settings.max_tokens,
         "stopSequences": settings.stop or None,
-        "thinkingConfig": _thinking(settings.reasoning, name, before_3),
+        "thinkingConfig": _thinking(settings.reasoning, name, rules),
         "responseMimeType": request.output and "application/json",
         "responseJsonSchema": request.output and request.output.schema,
     }
-    for content in contents if before_3 else ():
+    for content in contents:
         # Files that came with results go after all of them.
-        if "functionResponse" in content["parts"][0]:
+        if len(content["parts"]) > 1 and "functionResponse" in content["parts"][0]:
             content["parts"].sort(key=lambda part: "functionResponse" not in part)
     return without_none(
         {
@@ -74,18 +74,25 @@ def encode(request: ChatRequest, name: str, provider: str, *, before_3: bool) ->
     )
 
 
-def _thinking(reasoning: Any, name: str, before_3: bool) -> Json | None:
-    if reasoning is None:
+def _thinking(reasoning: Any, name: str, rules: GeminiRules) -> Json | None:
+    is_off = reasoning in ("none", 0)
+    if reasoning is None or (is_off and not rules.thinks):
         return None
-    least = "MINIMAL" if _HAS_MINIMAL.search(name) else "LOW"
-    if reasoning in ("none", 0):
-        if "gemini-2.5-pro" in name:
+    if not rules.thinks:
+        raise UnsupportedFeatureError(f"{name} has no reasoning")
+    if is_off:
+        if rules.levels:
+            return {"thinkingLevel": rules.levels[0].upper()}
+        if rules.least_budget is None:
             raise UnsupportedFeatureError(f"{name} cannot turn its reasoning off")
-        return {"thinkingBudget": 0} if before_3 else {"thinkingLevel": least}
-    if isinstance(reasoning, int) or before_3:
+        return {"thinkingBudget": rules.least_budget}
+    if isinstance(reasoning, int) or not rules.levels:
         return {"includeThoughts": True, "thinkingBudget": _BUDGETS.get(reasoning, reasoning)}
-    level = {"minimal": least, "xhigh": "HIGH"}.get(reasoning, reasoning.upper())
-    return {"includeThoughts": True, "thinkingLevel": level}
+    if reasoning not in _BUDGETS:
+        raise UnsupportedFeatureError(f"reasoning must be one of {', '.join(_BUDGETS)}")
+    efforts = list(_BUDGETS)
+    enough = [it for it in efforts[efforts.index(reasoning) :] if it in rules.levels]
+    return {"includeThoughts": True, "thinkingLevel": (enough or rules.levels[-1:])[0].upper()}
 
 
 def _tools(request: ChatRequest, before_3: bool) -> Json:
@@ -132,9 +139,9 @@ class _Parts:
         if id := self._their_ids.get(message.call_id):
             result["id"] = id
         files = [part for part in parts if "text" not in part]
-        if files and not self._before_3:
-            result["parts"], files = files, []
-        return [{"functionResponse": result}, *files]
+        if inside := [it for it in files if not self._before_3 and _fits_in_a_result(it)]:
+            result["parts"] = inside
+        return [{"functionResponse": result}, *[it for it in files if it not in inside]]
 
     def _assistant(self, message: AssistantMessage) -> list[Json]:
         parts: list[Json] = []
@@ -159,6 +166,11 @@ class _Parts:
         return parts
 
 
+def _fits_in_a_result(part: Json) -> bool:
+    [file] = part.values()
+    return file.get("mimeType") in _TYPES_IN_RESULTS
+
+
 def _input(part: InputPart) -> Json:
     if isinstance(part, str):
         return {"text": part}
@@ -167,4 +179,4 @@ def _input(part: InputPart) -> Json:
         return {"fileData": without_none({"fileUri": part.url, "mimeType": kind})}
     if (text := text_of(part)) is not None:
         return {"text": quoted(part, text)}
-    return {"inlineData": {"mimeType": media_type_of(part), "data": Base64(part)}}
+    return {"inlineData": {"mimeType": media_type_of(part), "data": Base64(part.data)}}

@@ -10,6 +10,7 @@ from attrs import evolve
 
 from ..._models.output_modes import OutputMode, without_output_schema
 from ..._models.protocol import whole_answer
+from ..._models.think_tags import ThinkTags
 from ..._vocabulary.chunks import ChatChunk
 from ..._vocabulary.deltas import Delta, Finish, Origin
 from ..._vocabulary.errors import DefinitionError
@@ -43,9 +44,9 @@ class LocalModel:
     """Runs a ChatML model on the CPU, in a child process. It needs the `local` extra.
 
     `name` is a Hugging Face repository or a folder. Entering the model, or else its first request,
-    downloads and loads it, and tells of that on stderr unless `progress=False`. Leaving frees its
-    memory. Requests take turns, and cancelling one stops its generation. After `tool_rounds`
-    rounds in which a tool succeeded, the model must answer.
+    downloads and loads it, and tells of that on stderr unless `progress=False`. Leaving the last
+    block frees its memory. Requests take turns, and cancelling one stops its generation. After
+    `tool_rounds` rounds in which a tool succeeded, the model must answer.
     """
 
     output_mode: OutputMode = "native"
@@ -64,16 +65,20 @@ class LocalModel:
         self.name = fspath(name)
         self.settings = settings or NO_SETTINGS
         self._engine = Engine(self.name, progress=progress)
+        self._entered: list[None] = []  # One for each open block, in any thread.
 
     def __repr__(self) -> str:
         return f"LocalModel({self.name!r})"
 
     async def __aenter__(self) -> Self:
         await self._engine.start()
+        self._entered.append(None)
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        await self.aclose()
+        del self._entered[-1:]
+        if not self._entered:
+            await self.aclose()
 
     async def aclose(self) -> None:
         """End the child process, even under cancellation."""
@@ -105,6 +110,7 @@ class _Chunks:
     def __init__(self, replies: Replies, parser: CallParser, origin: Origin) -> None:
         self._replies, self._parser = replies, parser
         self._deltas: list[Delta] = [origin]
+        self._tags = ThinkTags()
         self._finished = False
 
     async def fill(self) -> None:
@@ -113,11 +119,13 @@ class _Chunks:
         while len(self._deltas) == known:
             for reply in await self._replies.receive():
                 if "text" in reply:
-                    self._deltas += self._parser.feed(reply["text"])
+                    self._deltas += self._tags(self._parser.feed(reply["text"]))
                 else:
                     reason, self._finished = reply["finish"], True
                     finish = Finish("stop" if reason == "stop" else "length", reason)
-                    self._deltas += *self._parser.end(), Usage(*reply["usage"]), finish
+                    self._deltas += self._tags(
+                        [*self._parser.end(), Usage(*reply["usage"]), finish]
+                    )
 
     def __aiter__(self) -> Self:
         return self

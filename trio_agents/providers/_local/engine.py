@@ -3,14 +3,16 @@
 import os
 import subprocess
 import sys
+import threading
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import trio
 
+from ..._per_run import PerRun
 from ..._vocabulary.errors import ContextLengthError, ModelConnectionError, ModelError
 from ..._vocabulary.extras import needs_extra
 from ..._vocabulary.json import dumps, loads
@@ -59,26 +61,53 @@ class Replies:
 
 
 class Engine:
-    """A worker that is started when it is first needed, and again if it has died."""
+    """A worker that is started when it is first needed, and again if it has died.
+
+    All Trio threads share it. So does a forked child, which leaves its parent's worker running.
+    """
 
     def __init__(self, name: str, *, progress: bool) -> None:
         _require_extra()
         self._name, self._progress = name, progress
         self._process: trio.Process | None = None
         self._address: dict[str, Any] = {}
-        self._starting = trio.Lock()
-        self._connections = trio.Semaphore(_MAX_CONNECTIONS)
+        self._owner = os.getpid()
+        self._starting = threading.Lock()
+        self._waiting = PerRun(trio.Lock)
+        self._connections = PerRun(lambda: trio.Semaphore(_MAX_CONNECTIONS))
+
+    def _disown_after_fork(self) -> None:
+        if self._owner != os.getpid():
+            self._owner, self._starting, self._process = os.getpid(), threading.Lock(), None
+
+    async def _is_running(self) -> bool:
+        if self._process is not None:
+            return bool(self._address) and self._process.poll() is None
+        if self._address:  # It is the parent's.
+            with suppress(OSError), trio.socket.socket() as probe:
+                await probe.connect(("127.0.0.1", self._address["port"]))
+                return True
+        return False
 
     async def start(self) -> None:
-        async with self._starting:
-            if self._process is not None and self._process.poll() is None:
-                return
-            await self.stop()
+        self._disown_after_fork()
+        async with self._waiting.get():
+            # No Trio lock serves two threads, and a load takes long enough to poll for.
+            while not self._starting.acquire(blocking=False):  # noqa: ASYNC110
+                await trio.sleep(0.05)
             try:
-                self._address = await self._spawn()
-            except BaseException:
-                await self.stop()
-                raise
+                if not await self._is_running():
+                    await self._restart()
+            finally:
+                self._starting.release()
+
+    async def _restart(self) -> None:
+        await self.stop()
+        try:
+            self._address = await self._spawn()
+        except BaseException:
+            await self.stop()
+            raise
 
     async def _spawn(self) -> dict[str, Any]:
         self._process = process = await trio.lowlevel.open_process(
@@ -97,7 +126,8 @@ class Engine:
         return address
 
     async def stop(self) -> None:
-        process, self._process = self._process, None
+        self._disown_after_fork()
+        process, self._process, self._address = self._process, None, {}
         if process is not None:
             process.kill()
             with trio.CancelScope(shield=True):
@@ -109,12 +139,13 @@ class Engine:
     async def ask(self, request: dict[str, Any]) -> AsyncIterator[Replies]:
         """Leaving the block stops the generation."""
         await self.start()
-        async with self._connections:
+        address = self._address
+        async with self._connections.get():
             with trio.socket.socket() as socket:
                 try:
-                    await socket.connect(("127.0.0.1", self._address["port"]))
+                    await socket.connect(("127.0.0.1", address["port"]))
                     stream = trio.SocketStream(socket)
-                    await stream.send_all(self._address["token"].encode() + dumps(request) + b"\n")
+                    await stream.send_all(address["token"].encode() + dumps(request) + b"\n")
                 except (OSError, trio.BrokenResourceError) as error:
                     raise ModelConnectionError(_DIED.format(self._name)) from error
                 yield Replies(stream, self._name)

@@ -1,13 +1,12 @@
 """Answers in the Chat Completions format, with the quirks of compatible servers."""
 
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from ..._http.failures import error_from_body
 from ..._http.service import SHAPE_ERRORS
-from ..._http.sse import NamedEvent
-from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd, ToolCallDelta
+from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.errors import IncompleteResponseError
 from ..._vocabulary.events import PartialThinking
 from ..._vocabulary.json import dumps, loads
@@ -24,6 +23,7 @@ _REASONS: dict[str, FinishReason] = {
     "refusal": "refusal",
 }
 _FAILED_REASONS = ("error", "abort", "network_error", "insufficient_system_resource")
+_REFUSED_CALL = "tool_use_failed"
 
 
 class _Function(msgspec.Struct, gc=False):
@@ -69,19 +69,15 @@ class _Completion(msgspec.Struct, gc=False):
     error: Any = None
 
 
-def _with_only(shape: type[msgspec.Struct], **kept: Any) -> Any:
-    """A shape that fits only if each other field is null or absent."""
-    fields = [(name, kept.get(name), None) for name in shape.__struct_fields__]
-    return msgspec.defstruct(shape.__name__, fields, gc=False)
+class _Head(msgspec.Struct, gc=False):
+    """What every event repeats, and so is read from the first."""
+
+    id: Any = None
+    model: Any = None
 
 
-# Nearly every event is one piece of text and nothing else, which msgspec can check in C.
-_Piece = _with_only(_Message, content=str, role=str | None)
-_PieceChoice = _with_only(_Choice, index=Literal[0], delta=_Piece)
-_decode_piece = msgspec.json.Decoder(
-    _with_only(_Completion, choices=tuple[_PieceChoice])  # type: ignore[valid-type]
-).decode
-
+_NO_MESSAGE = _Message()
+_decode_head = msgspec.json.Decoder(_Head).decode
 _decode = msgspec.json.Decoder(_Completion).decode
 
 
@@ -98,93 +94,102 @@ class ChatDecoder(EventStreamDecoder):
         self._details: list[dict[str, Any]] = []
         self._extra_content: Any = None
         self._refusal: list[str] = []
-        self._only_text: bool | None = None  # True from the first text, until anything else comes.
         self._citations: dict[str, Citation] = {}
 
-    def decode_events(self, events: list[bytes]) -> None:
-        for data in events:
-            if type(data) is NamedEvent and self._named_event(data):
-                continue
-            if self._only_text:
-                try:
-                    if text := _decode_piece(data).choices[0].delta.content:
-                        self.out.append(text)
-                        continue
-                except SHAPE_ERRORS:
-                    self._only_text = False
-            try:
-                completion = _decode(data)
-            except (msgspec.DecodeError, UnicodeError):
-                if (stripped := data.strip()) == b"[DONE]":
-                    self.ended = True
-                    return
-                if not stripped:
-                    continue
-                completion = self.parse(data, _Completion)
-            if completion.choices is None and not (completion.usage or completion.error):
-                self._unknown(loads(data))
-            self._completion(completion, streamed=True)
+    def event(self, name: bytes, data: bytes) -> None:
+        if name and self._named_event(name, data):
+            return
+        try:
+            completion = _decode(data)
+        except (msgspec.DecodeError, UnicodeError):
+            if (stripped := data.strip()) in (b"[DONE]", b""):
+                self.ended = bool(stripped)
+                return
+            completion = self.parse(data, _Completion)
+        if completion.error:
+            return self._error(completion.error)
+        for choice in completion.choices or ():
+            if not choice.index:  # Any other is one of several answers, asked for with `n`.
+                if not self.answered:
+                    self._head(data)
+                self._choice(choice, choice.delta or _NO_MESSAGE, True)
+                break
+        if completion.usage or completion.citations or completion.x_groq:
+            self._totals(completion)
+        elif completion.choices is None:
+            self._unknown(loads(data))
 
     def whole(self, body: bytes) -> None:
         try:
             completion = _decode(body)
         except (msgspec.DecodeError, UnicodeError):
             completion = self.parse(body, _Completion)
-        if not completion.error:
-            choice = completion.choices[0] if completion.choices else _Choice()
-            if choice.message is None and not choice.error:
-                raise ValueError("it has no message")
-        self._completion(completion, streamed=False)
+        if completion.error:
+            return self._error(completion.error)
+        choice = completion.choices[0] if completion.choices else _Choice()
+        if choice.message is None and not choice.error:
+            raise ValueError("it has no message")
+        self._head(body)
+        self._choice(choice, choice.message or _NO_MESSAGE, False)
+        self._totals(completion)
 
-    def _named_event(self, event: NamedEvent) -> bool:
-        """Deal with an event that is no part of the answer, and say whether this was one."""
+    def _head(self, data: bytes) -> None:
         try:
-            data = loads(bytes(event))
+            head = _decode_head(data)
+        except (msgspec.DecodeError, UnicodeError):
+            head = self.parse(data, _Head)
+        self.answered = True
+        self.answered_by(head.model, head.id)
+
+    def _named_event(self, name: bytes, event: bytes) -> bool:
+        """Deal with an event that is no part of the answer, and say whether this was one."""
+        if name == b"message":
+            return False
+        try:
+            data = loads(event)
         except ValueError:
             data = event.decode("utf-8", "replace")
-        if event.name == b"error":
-            raise error_from_body(data)
-        if data == "[DONE]" or (isinstance(data, dict) and "choices" in data):
+        if name == b"error":
+            self._error(data)
+        elif data == "[DONE]" or (isinstance(data, dict) and "choices" in data):
             return False
-        if event.name != b"ping":
+        elif name != b"ping":
             self._unknown(data)
         return True
+
+    def _error(self, body: Any) -> None:
+        """Raise it, unless it is a call that Groq refused: an agent can tell the model why."""
+        if (call := _refused_call(body)) is None:
+            raise error_from_body(body)
+        self._end_thinking()
+        self._tool_call(_Call(function=call), streamed=False)
+        self.finish = Finish(None, _REFUSED_CALL)
+        self.answered = self.ended = True
 
     def _unknown(self, data: Any) -> None:
         if isinstance(data, dict) and _is_error(data):
             raise error_from_body(data)
         self.raw(data)
 
-    def _completion(self, completion: _Completion, *, streamed: bool) -> None:
-        if completion.error:
-            raise error_from_body(completion.error)
-        usage = completion.usage
-        for choice in completion.choices or ():
-            if choice.index and streamed:  # One of several answers, asked for with `n`.
-                continue
-            self.answered = True
-            if choice.error:
-                raise error_from_body(choice.error)
-            if message := (choice.delta if streamed else choice.message):
-                self._message(message, choice, streamed)
-            if reason := choice.finish_reason:
-                if reason in _FAILED_REASONS:
-                    raise IncompleteResponseError(
-                        f"the provider gave up in mid-answer: {reason}", status=200, retryable=True
-                    )
-                # Some servers follow "length" with a last chunk that says "stop".
-                if self.finish is None or self.finish.reason is None:
-                    self.finish = Finish(_REASONS.get(reason), reason)
-            usage = usage or choice.usage
-            break
-        if completion.citations:
-            for url in completion.citations:
-                if isinstance(url, str):
-                    self._citations.setdefault(url, Citation(url))
-        if usage or (completion.x_groq and (usage := completion.x_groq.get("usage"))):
+    def _totals(self, completion: _Completion) -> None:
+        for url in completion.citations or ():
+            if isinstance(url, str):
+                self._citations.setdefault(url, Citation(url))
+        if usage := completion.usage or (completion.x_groq or {}).get("usage"):
             self.out.append(_usage(usage, self._counts_reasoning_apart))
 
-    def _message(self, message: _Message, choice: _Choice, streamed: bool) -> None:
+    def _finish(self, reason: str) -> None:
+        if reason in _FAILED_REASONS:
+            raise IncompleteResponseError(
+                f"the provider gave up in mid-answer: {reason}", status=200, retryable=True
+            )
+        # Some servers follow "length" with a last chunk that says "stop".
+        if self.finish is None or self.finish.reason is None:
+            self.finish = Finish(_REASONS.get(reason), reason)
+
+    def _choice(self, choice: _Choice, message: _Message, streamed: bool) -> None:
+        if choice.error:
+            raise error_from_body(choice.error)
         if message.reasoning_content or message.reasoning or message.reasoning_details:
             self._reasoning(message)
         content = message.content
@@ -194,8 +199,6 @@ class ChatDecoder(EventStreamDecoder):
                 if self._thinking_field:
                     self._end_thinking()
                 self.out.append(content)
-                if self._only_text is None:
-                    self._only_text = True
         elif isinstance(content, list):
             self._content_blocks(content)
         if message.tool_calls:
@@ -206,6 +209,10 @@ class ChatDecoder(EventStreamDecoder):
             self._refusal.append(message.refusal)
         if message.annotations or message.extra_content or message.executed_tools or message.images:
             self._rare_fields(message)
+        if choice.finish_reason:
+            self._finish(choice.finish_reason)
+        if choice.usage:
+            self.out.append(_usage(choice.usage, self._counts_reasoning_apart))
 
     def _reasoning(self, message: _Message) -> None:
         details = message.reasoning_details or []
@@ -251,7 +258,7 @@ class ChatDecoder(EventStreamDecoder):
         elif arguments:
             self._closed.discard(position)
         extra = {"extra_content": call.extra_content} if call.extra_content else None
-        self.out.append(ToolCallDelta(position, arguments, id, name, extra))
+        self.add_to_call(position, arguments, id, name, extra)
 
     def _position(self, index: int | None, id: str, name: str, arguments: str) -> int | None:
         """Which call a delta continues. Servers omit or reuse indexes, and repeat ids and names."""
@@ -268,7 +275,11 @@ class ChatDecoder(EventStreamDecoder):
         restarts = arguments.lstrip().startswith("{") or (
             index is None and not id and not arguments
         )
-        return None if name and position in self._closed and restarts else position
+        if not (name and position in self._closed and restarts):
+            return position
+        # So far it has only `{}`, which may have stood in for these arguments.
+        follows = arguments.strip() != "{}" and (bool(id) or index is not None)
+        return position if follows and not self.has_arguments(position) else None
 
     def _rare_fields(self, message: _Message) -> None:
         for annotation in message.annotations or ():
@@ -295,6 +306,26 @@ class ChatDecoder(EventStreamDecoder):
         if self._refusal:
             finish = self.finish or Finish()
             self.finish = Finish(finish.reason, finish.raw_reason, "".join(self._refusal))
+
+
+def _refused_call(body: Any) -> _Function | None:
+    """Groq checks each call itself, and puts one that does not fit its tool in an error."""
+    try:
+        error = body.get("error", body)
+        # The same code refuses a call that `tool_choice` forbade, which must not run.
+        if error["code"] != _REFUSED_CALL or "validation failed" not in error["message"]:
+            return None
+        call = loads(error["failed_generation"])
+        return _Function(call["name"], call["arguments"]) if type(call["name"]) is str else None
+    except SHAPE_ERRORS:
+        return None
+
+
+def holds_refused_call(body: bytes) -> bool:
+    try:
+        return _refused_call(loads(body)) is not None
+    except ValueError:
+        return False
 
 
 def _is_error(event: dict[str, Any]) -> bool:

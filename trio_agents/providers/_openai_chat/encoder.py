@@ -1,15 +1,18 @@
 """Requests in the Chat Completions format."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+from ..._http.body import Base64
 from ..._vocabulary.errors import UnsupportedFeatureError
 from ..._vocabulary.json import dumps
 from ..._vocabulary.messages import (
     AssistantMessage,
+    Audio,
     Image,
     InputPart,
+    Media,
     Message,
     ProviderPart,
     Text,
@@ -17,19 +20,29 @@ from ..._vocabulary.messages import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    Video,
 )
 from ..._vocabulary.requests import NOT_FORCED, ChatRequest, ModelSettings
+from .._caching import Marks, place_marks, wants_an_hour
 from .._encoding import Json, media_type_of, tool_choice, url_of, without_none
-from .._history import portable
+from .._history import files_after_results, portable
 from .._profiles import Profile, as_text, history_rules, offered_choice
 
 
-def encode(request: ChatRequest, name: str, provider: str, profile: Profile) -> Json:
+def encode(
+    request: ChatRequest, name: str, provider: str, profile: Profile, *, marks: bool
+) -> Json:
     settings = request.settings
     rules = history_rules(profile.call_id, profile.strict_roles, False)
-    messages = _messages(portable(request.messages, provider, rules), profile)
-    if settings.cache and profile.cache_control:
-        _mark_for_caching(messages)
+
+    def repair(history: Sequence[Message]) -> list[Message]:
+        repaired = portable(history, provider, rules)
+        return files_after_results(repaired, (), reply=profile.strict_roles)
+
+    repaired = repair(request.messages)
+    messages = [_message(message, profile) for message in repaired]
+    if marks:
+        _mark(messages, place_marks(request, repaired, repair), settings)
     body: Json = {
         "messages": messages,
         "temperature": settings.temperature,
@@ -76,40 +89,25 @@ def _reasoning(reasoning: str | int, profile: Profile) -> Json:
     return {"thinking": {"type": "enabled"}, "reasoning_effort": reasoning}
 
 
-def _mark_for_caching(messages: list[Json]) -> None:
-    for message in messages[:1] + messages[1:][-1:]:
-        if content := message["content"]:
-            if isinstance(content, str):
-                message["content"] = [{"type": "text", "text": content}]
-            message["content"][-1]["cache_control"] = {"type": "ephemeral"}
-
-
-def _messages(messages: Iterable[Message], profile: Profile) -> list[Json]:
-    encoded: list[Json] = []
-    # A tool message holds only text, so files follow the round's results as the user's.
-    files: list[InputPart] = []
+def _mark(messages: list[Json], marks: Marks, settings: ModelSettings) -> None:
+    # Only a block can hold a mark. All text goes in blocks, so that the next request's is the same.
     for message in messages:
-        if isinstance(message, ToolResultMessage):
-            if attached := [part for part in message.parts if not isinstance(part, str)]:
-                files += [f"Files from tool call {message.call_id}:", *attached]
-            text = message.text or ("The files follow." if attached else "")
-            encoded.append({"role": "tool", "tool_call_id": message.call_id, "content": text})
-            continue
-        if files:
-            encoded += _files(files, profile)
-            files = []
-        if isinstance(message, UserMessage):
-            encoded.append(_user(message.parts, profile))
-        elif isinstance(message, AssistantMessage):
-            encoded.append(_assistant(message, profile))
-        else:
-            encoded.append({"role": "system", "content": message.text})
-    return encoded + _files(files, profile) if files else encoded
+        if message["content"] and isinstance(message["content"], str):
+            message["content"] = [{"type": "text", "text": message["content"]}]
+    control = {"type": "ephemeral", "ttl": "1h" if wants_an_hour(settings) else None}
+    for count in [*marks.messages, *[1] * marks.system]:
+        if content := next(filter(None, [it["content"] for it in messages[:count]][::-1]), None):
+            content[-1]["cache_control"] = without_none(control)
 
 
-def _files(files: Sequence[InputPart], profile: Profile) -> list[Json]:
-    waiting = [{"role": "assistant", "content": "(Waiting for the files.)"}]
-    return [*waiting * profile.strict_roles, _user(files, profile)]
+def _message(message: Message, profile: Profile) -> Json:
+    if isinstance(message, UserMessage):
+        return _user(message.parts, profile)
+    if isinstance(message, AssistantMessage):
+        return _assistant(message, profile)
+    if isinstance(message, ToolResultMessage):
+        return {"role": "tool", "tool_call_id": message.call_id, "content": message.text}
+    return {"role": "system", "content": message.text}
 
 
 def _user(parts: Sequence[InputPart], profile: Profile) -> Json:
@@ -125,12 +123,31 @@ def _part(part: InputPart, profile: Profile) -> Json:
         return {"type": "text", "text": text}
     if isinstance(part, Image):
         return {"type": "image_url", "image_url": {"url": url_of(part)}}
+    if isinstance(part, Video):
+        return {"type": "video_url", "video_url": {"url": url_of(part)}}
+    if isinstance(part, Audio):
+        return {"type": "input_audio", "input_audio": _audio(part, profile)}
+    if profile.file_parts == "mistral":
+        document = {"document_url": url_of(part), "document_name": part.name}
+        return {"type": "document_url", **without_none(document)}
     if part.url:
         raise UnsupportedFeatureError("Chat Completions takes a document's bytes, not its URL")
     if profile.name == "openai" and (kind := media_type_of(part)) != "application/pdf":
         raise UnsupportedFeatureError(f"OpenAIChat takes no {kind} files; OpenAIResponses may")
     file = {"filename": part.name or "document.pdf", "file_data": url_of(part)}
     return {"type": "file", "file": file}
+
+
+def _audio(audio: Media, profile: Profile) -> object:
+    if profile.file_parts == "mistral":
+        return audio.url or Base64(audio.data)
+    if audio.url:
+        raise UnsupportedFeatureError("Chat Completions takes a recording's bytes, not its URL")
+    kind = media_type_of(audio).rpartition("/")[2]
+    kind = {"mpeg": "mp3", "mp4": "m4a"}.get(kind, kind)
+    if profile.name in ("openai", "azure") and kind not in ("wav", "mp3"):
+        raise UnsupportedFeatureError(f"OpenAIChat takes WAV and MP3 audio, but not {kind}")
+    return {"data": Base64(audio.data), "format": kind}
 
 
 def _assistant(message: AssistantMessage, profile: Profile) -> Json:

@@ -1,9 +1,8 @@
 """OpenAI's Responses protocol."""
 
-from typing import Any
-
 from ..._vocabulary.requests import ChatRequest
-from .._profiles import ProfiledModel
+from .._http_model import HTTPRequest
+from .._profiled_model import ProfiledModel
 from .decoder import ResponsesDecoder
 from .encoder import encode
 
@@ -16,12 +15,12 @@ class OpenAIResponses(ProfiledModel):
 
     protocol = "openai-responses"
 
-    def _encode(self, request: ChatRequest, stream: bool) -> tuple[str, dict[str, Any]]:
-        self._refuse_what_it_lacks(request.settings)
-        body = encode(request, self.name, self.provider, self.profile)
+    def encode(self, request: ChatRequest, stream: bool) -> HTTPRequest:
+        body = encode(self._checked(request), self.name, self.provider, self.profile)
+        body.update(self._cache_fields(request, responses=True))
         if stream:
             body["stream"] = True
-        return "/responses", body
+        return HTTPRequest("/responses", body)
 
-    def _decoder(self) -> ResponsesDecoder:
+    def decoder(self) -> ResponsesDecoder:
         return ResponsesDecoder()

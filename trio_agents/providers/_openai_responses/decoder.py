@@ -1,7 +1,5 @@
 """Answers in the Responses format, with the quirks of compatible servers."""
 
-import msgspec
-
 from ..._http.failures import error_from_body
 from ..._vocabulary.deltas import Finish, TextEnd, ThinkingEnd
 from ..._vocabulary.errors import IncompleteResponseError
@@ -17,6 +15,7 @@ _REASONS: dict[str, FinishReason | None] = {
     "max_tokens": "length",
     "content_filter": "content_filter",
 }
+_CALL_FIELDS = ("id", "namespace", "caller", "async")  # What goes back with a call.
 _TEXT = "response.output_text.delta"
 _THINKING = frozenset(
     f"response.{name}.delta" for name in ("reasoning_summary_text", "reasoning_text", "reasoning")
@@ -36,20 +35,8 @@ _REDUNDANT = (
 )
 
 
-class _Event(msgspec.Struct, gc=False):
-    """Enough of an event to deal with a token."""
-
-    type: str = ""
-    delta: str = ""
-
-
-_decode = msgspec.json.Decoder(_Event).decode
-_OTHER = _Event()
-
-
 class ResponsesDecoder(EventStreamDecoder):
     protocol = "openai-responses"
-    reads_event_names = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -58,22 +45,9 @@ class ResponsesDecoder(EventStreamDecoder):
         self._positions: dict[object, int] = {}  # By item id, call id and output index.
         self._calls: list[tuple[Json, list[str]]] = []  # The extra and the arguments sent so far.
 
-    def decode_events(self, events: list[bytes]) -> None:
-        append = self.out.append
-        for data in events:
-            try:
-                event = _decode(data)
-            except (msgspec.DecodeError, UnicodeError):
-                event = _OTHER
-            if event.type == _TEXT:
-                self._said = True
-                append(event.delta)
-            elif event.type in _THINKING:
-                self._think(event.delta)
-            elif data.strip() != b"[DONE]":
-                self._event(self.read_object(data))
-                if self.ended:
-                    return
+    def event(self, name: bytes, data: bytes) -> None:
+        if data.strip() != b"[DONE]":
+            self._event(self.read_object(data))
 
     def whole(self, body: bytes) -> None:
         response = self.read_object(body)
@@ -83,11 +57,11 @@ class ResponsesDecoder(EventStreamDecoder):
 
     def _event(self, event: Json) -> None:
         kind = event.get("type") or ""
-        if kind == "response.function_call_arguments.delta":
+        if kind == _TEXT:
+            self._say(event["delta"])
+        elif kind == "response.function_call_arguments.delta":
             position = self._position(event.get("item_id"), event.get("output_index"))
             self._arguments(len(self._calls) - 1 if position is None else position, event["delta"])
-        elif kind == _TEXT:
-            self._say(event["delta"])
         elif kind in _THINKING:
             self._think(string(event["delta"]))
         elif kind == "response.output_item.added":
@@ -162,14 +136,15 @@ class ResponsesDecoder(EventStreamDecoder):
         for key in (item.get("id"), call_id, index):
             if key not in (None, ""):
                 self._positions[key] = position
-        extra = _fields(item, "id", "namespace", "caller")
+        extra = _fields(item, *_CALL_FIELDS)
         self._calls.append((extra, []))
         self.add_to_call(position, "", call_id, item.get("name"), extra)
         return position
 
     def _arguments(self, position: int, piece: str) -> None:
-        self._calls[position][1].append(string(piece))
         self.add_to_call(position, piece)
+        if self.has_arguments(position):
+            self._calls[position][1].append(string(piece))
 
     def _end_call(self, item: Json, index: int | None) -> None:
         position = self._position(item.get("call_id"), item.get("id"), index)
@@ -178,7 +153,7 @@ class ResponsesDecoder(EventStreamDecoder):
         known, pieces = self._calls[position]
         sent, whole = "".join(pieces), item.get("arguments") or ""
         rest = whole[len(sent) :] if whole.startswith(sent) else ""
-        extra = _fields(item, "id", "namespace", "caller")
+        extra = _fields(item, *_CALL_FIELDS)
         if rest or extra != known:
             pieces.append(rest)
             id, name = item.get("call_id") or "", item.get("name") or ""
@@ -195,6 +170,7 @@ class ResponsesDecoder(EventStreamDecoder):
         if not self._saw_item:
             for index, item in enumerate(response.get("output") or ()):
                 self._item(item, index)
+        self.answered_by(response.get("model"), response.get("id"))
         if usage := response.get("usage"):
             self.out.append(_usage(usage))
         reason = (response.get("incomplete_details") or {}).get("reason") or status

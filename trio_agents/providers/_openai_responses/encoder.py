@@ -1,13 +1,14 @@
 """Requests in the Responses format."""
 
-import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from ..._vocabulary.errors import UnsupportedFeatureError
 from ..._vocabulary.json import dumps
 from ..._vocabulary.messages import (
     AssistantMessage,
+    Audio,
     Image,
     InputPart,
     SystemMessage,
@@ -15,14 +16,14 @@ from ..._vocabulary.messages import (
     Thinking,
     ToolCall,
     ToolResultMessage,
+    Video,
 )
 from ..._vocabulary.requests import NOT_FORCED, ChatRequest
 from .._encoding import Json, url_of, without_none
 from .._history import portable
+from .._openai_models import openai_rules
 from .._profiles import Profile, as_text, history_rules, offered_choice
 
-# These have no reasoning, and refuse a request for its encrypted form.
-_NO_REASONING = re.compile(r"(ft:)?(chat)?gpt-[34]")
 _SMALLEST_LIMIT = 16
 
 
@@ -52,7 +53,8 @@ def encode(request: ChatRequest, name: str, provider: str, profile: Profile) -> 
         "model": name,
         "input": items,
         "store": False,
-        "include": None if _NO_REASONING.match(name) else ["reasoning.encrypted_content"],
+        # A model with no reasoning refuses a request for its encrypted form.
+        "include": ["reasoning.encrypted_content"] if openai_rules(name).efforts else None,
         "temperature": settings.temperature,
         "top_p": settings.top_p,
         "max_output_tokens": settings.max_tokens,
@@ -104,6 +106,12 @@ def _part(part: InputPart, profile: Profile) -> Json:
         return {"type": "input_text", "text": text}
     if isinstance(part, Image):
         return {"type": "input_image", "image_url": url_of(part), "detail": "auto"}
+    if isinstance(part, Video):
+        raise UnsupportedFeatureError("Responses takes no video files")
+    if isinstance(part, Audio):
+        if part.url:
+            raise UnsupportedFeatureError("Responses takes a recording's bytes, not its URL")
+        return {"type": "input_audio", "audio_url": url_of(part)}
     if part.url:
         return {"type": "input_file", "file_url": part.url}
     name = part.name or "document.pdf"
@@ -137,7 +145,19 @@ def _assistant(message: AssistantMessage) -> list[Json]:
     # Some servers finish the reasoning last, but it must come before what it led to.
     while items[-1].get("type") == "reasoning":
         items.insert(0, items.pop())
+    if any(_is_orphan(item, following) for item, following in pairwise(items)):
+        for item in items:
+            if item.get("type") in ("message", "function_call") or "encrypted_content" in item:
+                item.pop("id", None)
     return items
+
+
+def _is_orphan(item: Json, following: Json) -> bool:
+    """With its id, reasoning is refused unless the item that it led to has its own.
+
+    A guardrail's rewrite has none. With no ids at all, the encrypted reasoning is taken.
+    """
+    return item.get("type") == "reasoning" and "id" in item and "id" not in following
 
 
 def _message(part: Text, reasoned: bool) -> Json:
