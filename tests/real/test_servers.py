@@ -98,8 +98,9 @@ async def test_odd_tools_are_taken(server_url):
 
 
 @pytest.mark.parametrize("vendor", ["openai", "openai-responses", "anthropic"])
-async def test_a_full_context(server_url, vendor):
-    address = server_url.removesuffix("/v1" * (vendor == "anthropic"))
+async def test_a_full_context(llama_url, vendor):
+    """Ollama reports none: it drops the start of the prompt."""
+    address = llama_url.removesuffix("/v1" * (vendor == "anthropic"))
     settings = ModelSettings(max_tokens=16)
     async with open_model(f"{vendor}:chat", base_url=address, settings=settings) as model:
         with pytest.raises(ContextLengthError):
