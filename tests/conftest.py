@@ -29,4 +29,5 @@ def no_outside_settings(monkeypatch):
         ):
             monkeypatch.delenv(name)
 
+
 pytest_plugins = ["tests.support.fixtures"]

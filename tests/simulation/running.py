@@ -73,7 +73,7 @@ async def _simulate(program, connect, faults, compares=False):
             error.add_note("\n".join([repr(program), *cluster.moments]))
             raise
         nursery.cancel_scope.cancel()
-    return len(cluster.moments)
+    return cluster.moments
 
 
 async def _simulate_on(place, program, faults):
@@ -86,7 +86,7 @@ async def _simulate_on(place, program, faults):
 
 
 def simulate(program, faults, *, compares=False, place=None):
-    """Gives the number of moments. With no threads and no real database, it is repeatable."""
+    """Gives its moments. With no threads and no real database, it is repeatable."""
     database = Database()
     clock = trio.testing.MockClock(autojump_threshold=0.0005 if program.has_threads else 0)
     trio._core._run._r.seed(program.seed)

@@ -20,12 +20,14 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("fault", ["cancel", "crash", "landed", "partition"])
+# To the database and the bank, all moments between two of their requests are alike.
+WHEN = {"cancel": "", "crash": "after", "landed": "before write", "partition": "after"}
+
+
+@pytest.mark.parametrize("fault", WHEN)
 @pytest.mark.parametrize("way", WAYS)
-def test_a_call_happens_wholly_or_is_undone(way, fault, request):
-    if fault in ("landed", "partition"):
-        request.getfixturevalue("slow")
-    moments = simulate(WAYS[way](), {})
-    assert moments > 20
-    for at in range(moments):
+def test_a_call_happens_wholly_or_is_undone(way, fault, slow):
+    moments = [at for at, it in enumerate(simulate(WAYS[way](), {})) if WHEN[fault] in it]
+    assert len(moments) > 2
+    for at in moments:
         simulate(WAYS[way](), {at: fault})

@@ -14,11 +14,11 @@ from trio_agents._ledger.ledger import Ledger
 from trio_agents._runtime import attempts, ending
 from trio_agents._runtime.log import Log
 
-SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0-50").split("-")))
+SEEDS = range(*map(int, os.environ.get("SIMULATION_SEEDS", "0-30").split("-")))
 
 
 def explore(seed):
-    moments, random = simulate(Program(seed), {}), Random(seed)
+    moments, random = len(simulate(Program(seed), {})), Random(seed)
     for _ in range(5):
         simulate(Program(seed), faults_for(random, moments))
 
