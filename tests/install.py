@@ -26,6 +26,7 @@ USES = {
     "mcp": "from trio_agents.mcp import *",
     "otel": "from trio_agents.otel import *",
     "postgres": "from trio_agents.stores import PostgresStore; PostgresStore('dbname=unused')",
+    "prices": "import genai_prices",
     "rag": "from trio_agents.rag import LocalEmbeddings, LocalReranker, SQLiteIndex, ingest",
     "temporal": "from trio_agents.temporal import *",
     "web": "from trio_agents.web import *",

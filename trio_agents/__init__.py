@@ -13,6 +13,7 @@ from ._front.token_stream import TokenStream
 from ._front.transaction import Transaction, transaction
 from ._lazy import lazy_names
 from ._ledger.records import CallRecord, TimelineEntry, ToolRecord
+from ._models.prices import Price
 from ._models.protocol import FullModel, Model
 from ._offload import offload
 from ._runtime.limits import Limits
@@ -87,6 +88,7 @@ from ._vocabulary.requests import (
     ChatResponse,
     ModelSettings,
     OutputSpec,
+    Reuse,
     ToolSpec,
     Usage,
 )
@@ -172,12 +174,14 @@ __all__ = [
     "OutputRejectedError",
     "OutputSpec",
     "Park",
+    "Price",
     "ProviderPart",
     "RateLimitError",
     "RecoveryReport",
     "ReentrantCallError",
     "RequestMiddleware",
     "Result",
+    "Reuse",
     "Rewound",
     "RoundLimitError",
     "Runner",

@@ -1,5 +1,6 @@
 import asyncio
 import json
+from contextlib import suppress
 
 import pytest
 import trio
@@ -11,12 +12,22 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 from opentelemetry.trace import SpanKind, StatusCode
 
+from tests.support.bank import APPROVAL, charging, mailing
 from tests.support.openai_chat import answer
 from tests.support.protocols import BEDROCK, CHAT, PROTOCOLS
 from tests.support.requests import recording
 from tests.support.server import reply, serve
 from tests.support.trips import MODES, Ledger
-from trio_agents import Agent, CompensationError, Content, ModelError, ModelSettings, Usage, tool
+from trio_agents import (
+    Agent,
+    CallParkedError,
+    CompensationError,
+    Content,
+    ModelError,
+    ModelSettings,
+    Usage,
+    tool,
+)
 from trio_agents.asyncio import AsyncioAgent
 from trio_agents.otel import OpenTelemetry
 from trio_agents.providers import OpenAIChat, OpenAIModeration
@@ -270,3 +281,36 @@ async def test_a_cost_is_reported_where_it_is_known(cost):
     )
     assert [span.attributes.get("trio_agents.usage.cost") for span in backend.spans] == [cost] * 2
     assert [point.value for point in backend.points("trio_agents.cost")] == [cost] * bool(cost)
+
+
+def outcomes(backend):
+    spans = backend.named("invoke_agent")
+    return [(span.name.split()[-1], span.attributes["trio_agents.outcome"]) for span in spans]
+
+
+@pytest.mark.parametrize(
+    ("last", "inner", "outer"),
+    [("Done.", "committed", "committed"), (ModelError("down"), "undone", "failed")],
+)
+async def test_an_inner_call_has_the_outcome_of_the_outermost(last, inner, outer, bank):
+    backend = Backend()
+    helper = bank.agent([charging(5), Usage(9, 1, cost=0.25)], "Paid.", name="helper").as_tool()
+    asked = tool_call("helper", task="pay")
+    agent = bank.agent(asked, last, tools=[helper], listeners=backend.listeners())
+    with suppress(ModelError):
+        await agent.run("go")
+    assert outcomes(backend) == [("helper", inner), ("shop", outer)]
+    assert [it.attributes["trio_agents.usage.cost"] for it in backend.named("invoke")] == [0.25] * 2
+    [tool_span] = backend.named("execute_tool helper")
+    assert backend.named("invoke_agent helper")[0].end_time <= tool_span.end_time
+
+
+async def test_parking_replaying_and_commit_actions_are_told_apart(bank):
+    backend = Backend()
+    agent = bank.agent([mailing("ada"), APPROVAL], "Done.", listeners=backend.listeners())
+    with pytest.raises(CallParkedError):
+        await agent.run("go", call_id="id")
+    await agent.resume("id", True)
+    await agent.run("go", call_id="id")
+    assert [outcome for _, outcome in outcomes(backend)] == ["parked", "committed", "replayed"]
+    assert backend.paths().count("invoke_agent shop > commit_tool mail") == 1

@@ -43,6 +43,8 @@ def make_call(agent: Plan, question: Question, options: CallOptions, reads: Read
         metadata=options.get("metadata"),
         thread_limiter=plan.thread_limiter,
     )
+    if plan.prices:
+        call.observer.prices = {**call.observer.prices, **plan.prices}
     if plan.on_failure is not None:
         call.on_failure = plan.on_failure
     return call

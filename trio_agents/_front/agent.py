@@ -10,6 +10,7 @@ from attrs import evolve
 from .._calling.caller import Caller, Output
 from .._calling.options import DEFAULT
 from .._ledger.records import CallRecord
+from .._models.prices import Price, Prices
 from .._models.protocol import Model, full_model
 from .._offload import maybe_await, name_of, require_async
 from .._runtime import interventions
@@ -76,6 +77,7 @@ class AgentOptions(TypedDict, total=False):
     listeners: Iterable[Listener]
     settings: ModelSettings | None
     limits: Limits | None
+    prices: Prices | None
     eager_tools: bool
     accept_incomplete: bool
     on_tool_error: ErrorHandler | None
@@ -143,6 +145,7 @@ class Agent(Caller[Output]):
         listeners: Iterable[Listener] = (),
         settings: ModelSettings | None = None,
         limits: Limits | None = None,
+        prices: Prices | None = None,
         eager_tools: bool = False,
         accept_incomplete: bool = False,
         on_tool_error: ErrorHandler | None = None,
@@ -198,6 +201,7 @@ class Agent(Caller[Output]):
             eager_tools=eager_tools,
             accept_incomplete=accept_incomplete,
             limits=self.limits,
+            prices=_prices(prices or {}),
             hooks=hooks_of(_listed("listeners", listeners)),
             thread_limiter=thread_limiter,
         )
@@ -329,6 +333,12 @@ def _listed(option: str, given: Iterable[T]) -> tuple[T, ...]:
     if not isinstance(given, Iterable):
         raise DefinitionError(f"{option} takes a list: {option}=[{name_of(given)}]")
     return tuple(given)
+
+
+def _prices(given: Prices) -> Prices:
+    if not isinstance(given, Mapping) or not all(isinstance(it, Price) for it in given.values()):
+        raise DefinitionError("prices maps each model's name to a Price(input=..., output=...)")
+    return dict(given)
 
 
 def _methods(middleware: Iterable[object], name: str) -> list[Callable[..., Any]]:

@@ -103,7 +103,7 @@ class Ledger:
         return sorted(runs, key=_undo_order)[::-1]
 
     def to_act(self) -> list[RunEntry]:
-        """The commit actions that have yet to succeed, in the order in which they were asked for."""
+        """The commit actions that have yet to succeed, in the order of their tool calls."""
         runs = self.runs_under(()) if self.has_acted else ()
         return [run for run in runs if run.action in ("pending", "failed")]
 

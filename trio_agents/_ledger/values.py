@@ -76,7 +76,7 @@ class Value:
 
 @final
 class Returned(Value):
-    """A tool's result. Where it can, it has the form that the model got, so one copy serves both."""
+    """A tool's result. Where it can, it has the form that the model got, to be stored once."""
 
     __slots__ = ()
 

@@ -5,13 +5,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from typing import Any, Protocol, Self, TypeAlias, cast
 
+from attrs import evolve
+
 from .._offload import require_async
 from .._vocabulary.assembly import ResponseBuilder
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import BlockingComponentError, DefinitionError, IncompleteResponseError
 from .._vocabulary.listening import current_observer
-from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings
+from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings, Usage
 from .output_modes import OutputMode, without_output_schema
+from .prices import priced
 
 ChunkStream = AbstractAsyncContextManager[AsyncIterator[ChatChunk]]
 
@@ -139,5 +142,17 @@ async def ask(
     except BaseException as error:
         observer.notify("on_request_failed", error)
         raise
-    observer.answered(response)
+    usage = await count(model, request, response.usage, response.message.provider, response.model)
+    response = response if usage is response.usage else evolve(response, usage=usage)
+    observer.notify("on_response", response)
     return response
+
+
+async def count(
+    model: Model, request: ChatRequest, usage: Usage, provider: str, name: str
+) -> Usage:
+    """Price what a request has used, and add that to the current call. It is not cancelled."""
+    if (observer := current_observer.get()) is not None:
+        ttl = request.settings.cache_ttl
+        observer.count(usage := await priced(usage, observer.prices, model, provider, name, ttl))
+    return usage

@@ -455,6 +455,7 @@ class Call(Generic[T]):
             return
         error = self.error() if self.errors or self.unsettled else None
         if isinstance(error, errors.CallParkedError) and self.state is State.PARKED:
+            self.observer.notify("on_parked")
             error = error.__cause__
         if error is not None:
             self.observer.notify("on_error", error)

@@ -18,7 +18,7 @@ from .._vocabulary.messages import Message, SystemMessage, UserMessage
 from .._vocabulary.requests import ChatRequest, ChatResponse, FinishReason
 from .._vocabulary.results import Result
 from ..memory import _compaction as compaction
-from . import answers, attempts, handoffs, opening, requests, results
+from . import answers, attempts, handoffs, opening, requests, results, spending
 from .call import Call, Suspended
 from .plan import Plan, Question
 from .recovery import recover_if_due
@@ -109,6 +109,9 @@ class AgentLoop:
             call.log.add(facts.HandedOff(entry.key, agent.name))
         invocation, system = call.invocation, plan.system
         system = await maybe_await(system(invocation)) if callable(system) else system
+        if plan.prices:
+            observer.prices = {**observer.prices, **plan.prices}
+        await spending.require_price(call, plan.model)
         self._toolbox = await opening.toolbox_for(plan, question, invocation)
         instructions = self._toolbox.instruct([SystemMessage(system)] if system else [])
         instructions = plan.output.instruct(instructions) if plan.output else instructions
@@ -143,7 +146,7 @@ class AgentLoop:
         response = await call.step(
             partial(self._request, call, entry, key, last), f"round {step.number}"
         )
-        check_limits(call)
+        spending.check(call)
         round = self._round
         assert round is not None
         is_clean = response.finish_reason in CLEAN_ENDS
@@ -170,7 +173,7 @@ class AgentLoop:
             shown, toolbox = await prompting.shown(call, plan, whole), self._toolbox
             if shown is not whole and compaction.has_cuts(shown):
                 toolbox = self._with_reader(entry, whole)
-            check_limits(call)
+            spending.check(call)
             self._round = round = Round(
                 call,
                 plan,
@@ -349,21 +352,3 @@ class AgentLoop:
                 delivered, left = max(left - start, 0), min(left, start)
                 if delivered != entry.rounds[number - 1].delivered:
                     log.add(facts.Delivered((*entry.key, number), delivered))
-
-
-def check_limits(call: Call[Any]) -> None:
-    for outer in call.lineage():
-        limits, usage = outer.limits, outer.observer.usage
-        if limits.tokens is not None and usage.total_tokens > limits.tokens:
-            raise errors.LimitError(f"the call passed Limits.tokens ({limits.tokens})")
-        if limits.cost is not None and usage.total_tokens:
-            if usage.cost is None:
-                raise errors.UnsupportedFeatureError(NO_PRICE)
-            if usage.cost > limits.cost:
-                raise errors.LimitError(f"the call passed Limits.cost (${limits.cost:g})")
-
-
-NO_PRICE = (
-    "Limits.cost needs the price of each model that the call uses; install the extra `prices`, "
-    "or give the agent prices="
-)

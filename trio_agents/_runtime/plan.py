@@ -11,6 +11,7 @@ from attrs import define, field, frozen
 
 from .._ledger.facts import Lender
 from .._ledger.records import CallRecord
+from .._models.prices import Prices
 from .._models.protocol import FullModel
 from .._tools.approval import Approver, Decisions, FailureHandler
 from .._tools.context import ToolContext
@@ -164,6 +165,7 @@ class Plan(ToolPolicy):
     eager_tools: bool
     accept_incomplete: bool
     limits: Limits
+    prices: Prices
     hooks: Hooks
     thread_limiter: trio.CapacityLimiter | None
 

@@ -13,7 +13,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 from .._ledger import facts
 from .._ledger.entries import CLEAN_ENDS, RoundEntry, RunEntry
 from .._ledger.facts import Key, Lender
-from .._models.protocol import ask
+from .._models.protocol import ask, count
 from .._tools.toolbox import Toolbox
 from .._vocabulary import errors, events
 from .._vocabulary.assembly import ResponseBuilder
@@ -150,15 +150,20 @@ class Round:
 
     async def _stream(self, request: ChatRequest) -> ChatResponse:
         self._builder = builder = ResponseBuilder()
-        if self._cleared is None or self._cleared.is_set():
-            await self._read(request, self._take)
-        else:
-            held = HeldForModeration(self._cleared, self._take, self._call.limits.buffer)
-            self._call.spawn(held.release, "held for moderation")
-            async with held:
-                await self._read(request, held.take)
-        if builder.finish is None:
-            raise errors.IncompleteResponseError("the model's stream ended with no Finish")
+        try:
+            if self._cleared is None or self._cleared.is_set():
+                await self._read(request, self._take)
+            else:
+                held = HeldForModeration(self._cleared, self._take, self._call.limits.buffer)
+                self._call.spawn(held.release, "held for moderation")
+                async with held:
+                    await self._read(request, held.take)
+            if builder.finish is None:
+                raise errors.IncompleteResponseError("the model's stream ended with no Finish")
+        except BaseException:  # What the vendor has reported so far is billed all the same.
+            origin = builder.origin
+            await count(self._plan.model, request, builder.usage, origin.provider, origin.model)
+            raise
         return builder.response()
 
     async def _read(self, request: ChatRequest, take: Take) -> None:

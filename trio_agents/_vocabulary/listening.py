@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -34,6 +34,9 @@ class Listener:
 
     def on_provisional(self, invocation: Invocation, result: Result[Any]) -> None:
         """An inner call has returned. It commits, or is undone, with the outermost call."""
+
+    def on_parked(self, invocation: Invocation) -> None:
+        """A call has parked, so its `on_call_end` has no result although it may yet commit."""
 
     def on_handoff(self, invocation: Invocation, agent: str) -> None:
         """The agent of this name goes on with the call."""
@@ -131,7 +134,7 @@ class Observer:
     In `memo` a provider keeps encoded files for the call's next round.
     """
 
-    __slots__ = ("hooks", "invocation", "memo", "parent", "sources", "usage")
+    __slots__ = ("hooks", "invocation", "memo", "parent", "prices", "sources", "usage")
 
     def __init__(self, invocation: Invocation, hooks: Hooks, parent: "Observer | None") -> None:
         if parent is not None and parent.hooks:
@@ -142,6 +145,7 @@ class Observer:
         self.hooks: Hooks = hooks
         self.parent = parent
         self.usage = NO_USAGE
+        self.prices: Mapping[str, Any] = parent.prices if parent else {}
         self.memo: dict[int, tuple[bytes, bytes]] = {}
         self.sources: tuple[Content, ...] = ()
 
@@ -159,10 +163,6 @@ class Observer:
             self.notify("on_request", request)
             # One that lacked a part has been wrapped, and listeners know only the user's own.
             self.notify("on_model", getattr(model, "__wrapped__", model))
-
-    def answered(self, response: ChatResponse) -> None:
-        self.count(response.usage)
-        self.notify("on_response", response)
 
     def count(self, usage: Usage) -> None:
         """Add tokens to this call and to those around it."""

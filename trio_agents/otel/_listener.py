@@ -10,8 +10,8 @@ from attrs import define, field
 from opentelemetry import context, metrics, trace
 from opentelemetry.trace import SpanKind, StatusCode
 
-from .._runtime.outcome import without_cancellation
-from .._vocabulary.errors import CallStoppedError, CompensationError, ModelError
+from .._runtime.outcome import outcome_of, without_cancellation
+from .._vocabulary.errors import CallStoppedError, CompensationError, ModelError, OnCommitError
 from .._vocabulary.listening import Listener
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.requests import ChatRequest, ChatResponse, ModelSettings, Usage
@@ -49,7 +49,10 @@ class _Open:
     dimensions: Attributes = field(factory=dict)
     settings: ModelSettings | None = None
     error: BaseException | None = None
+    outcome: str | None = None
     ended: bool = False
+    # An inner call's span ends when it returns, though its outcome is known only later.
+    returned: tuple[float, int] | None = None
 
     def set(self, attributes: Attributes) -> None:
         known = {key: value for key, value in attributes.items() if value not in (None, "")}
@@ -100,7 +103,7 @@ class OpenTelemetry(Listener):
         self._unsettled = meter.create_counter(
             "trio_agents.unsettled_effects",
             unit="{effect}",
-            description="Effects left standing or in doubt by a call that was stopped.",
+            description="Effects left standing or in doubt, and commit actions that failed.",
         )
 
     def _mine(self) -> _Open | None:
@@ -150,8 +153,9 @@ class OpenTelemetry(Listener):
         elif error is not None:
             outcome = outcome or "cancelled"
         opened.set({"trio_agents.outcome": outcome})
-        self._duration.record(time.perf_counter() - opened.began, opened.dimensions)
-        opened.span.end()
+        until, end_time = opened.returned or (time.perf_counter(), None)
+        self._duration.record(until - opened.began, opened.dimensions)
+        opened.span.end(end_time)
         opened.ended = True
         self._current.set(opened.outer)
         context.detach(opened.detach)
@@ -164,20 +168,38 @@ class OpenTelemetry(Listener):
         if (opened := self._mine()) is None:
             return
         opened.error = error
-        if isinstance(error, CompensationError):
+        if outcome := outcome_of(error):
+            opened.set(words.of_usage(outcome.usage))
+        if isinstance(error, CompensationError | OnCommitError):
             for effect in error.effects:
                 told = {"gen_ai.tool.name": effect.call.name, "trio_agents.state": effect.state}
                 opened.span.add_event("trio_agents.unsettled_effect", told)
                 if opened.outer is None:  # Each call around it raises the same effects again.
                     self._unsettled.add(1, told)
 
+    def on_provisional(self, invocation: Invocation, result: Result[Any]) -> None:
+        if opened := self._mine():
+            opened.set(words.of_usage(result.usage))
+            opened.outcome, opened.returned = "undone", (time.perf_counter(), time.time_ns())
+
+    def on_parked(self, invocation: Invocation) -> None:
+        if opened := self._mine():
+            opened.outcome = "parked"
+
+    def on_handoff(self, invocation: Invocation, agent: str) -> None:
+        if opened := self._mine():
+            opened.span.add_event("trio_agents.handoff", {"gen_ai.agent.name": agent})
+
     def on_call_end(self, invocation: Invocation, result: Result[Any] | None) -> None:
         if (opened := self._mine()) is None:
             return
         if result is None:
-            return self._end(opened.error, "failed" if opened.error else "cancelled")
+            outcome = opened.outcome or ("failed" if opened.error else "cancelled")
+            return self._end(opened.error, outcome)
+        if result.replayed:  # Its tokens were counted when it ran.
+            return self._end(opened.error, "replayed")
         opened.set(words.of_usage(result.usage))
-        self._end(None, "committed")
+        self._end(opened.error, "committed")
 
     def on_request(self, invocation: Invocation, request: ChatRequest) -> None:
         attributes = words.of_settings(request.settings)
@@ -253,6 +275,14 @@ class OpenTelemetry(Listener):
         self._start_for_tool(invocation, "undo_tool", call)
 
     def on_undo_end(
+        self, invocation: Invocation, call: ToolCall, error: BaseException | None
+    ) -> None:
+        self._end(error)
+
+    def on_action_start(self, invocation: Invocation, call: ToolCall) -> None:
+        self._start_for_tool(invocation, "commit_tool", call)
+
+    def on_action_end(
         self, invocation: Invocation, call: ToolCall, error: BaseException | None
     ) -> None:
         self._end(error)

@@ -10,9 +10,9 @@ from attrs import evolve
 from .._calling.options import DEFAULT, CallOptions
 from .._front.agent import Agent
 from .._models.protocol import FullModel, Model, ask, full_model
+from .._runtime import spending
 from .._runtime.answers import reached_own_limit
 from .._runtime.direct import run_tool
-from .._runtime.loop import check_limits
 from .._tools.approval import Approver
 from .._tools.tool import AnyTool
 from .._tools.toolbox import Toolbox
@@ -59,9 +59,10 @@ def model_stage(
             request = ChatRequest(_as_messages(request))
         if settings is not None:
             request = evolve(request, settings=settings | request.settings)
-        check_limits(task.call)
+        await spending.require_price(task.call, model)
+        spending.check(task.call)
         response = await ask(full, request, partial(_stream, task, full))
-        check_limits(task.call)
+        spending.check(task.call)
         reason = response.finish_reason
         as_asked = not request.output and reached_own_limit(
             response, full.settings | request.settings
