@@ -99,9 +99,10 @@ async def test_a_window_drops_in_steps_that_any_worker_finds_alike(new_store, ki
         ScriptedModel("An answer.", repeat=True),
         ScriptedModel("An answer.", repeat=True),
     )
+    store = new_store()
     for number in range(100):
         prompt = f"Question {number}." + " so" * (number % 7)
-        store = new_store() if number % 40 == 0 else store
+        store = new_store() if number % 40 == 39 else store
         await Agent(model, store=store, window=kind(limit)).run(prompt, conversation="c")
         await Agent(exact, store=store, window=kind(limit, exact=True)).run(
             prompt, conversation="d"

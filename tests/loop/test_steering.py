@@ -72,7 +72,7 @@ async def test_at_any_point_it_is_either_in_history_or_refused(autojump_clock):
                 pass
 
         point.action = due.set
-        async with agent.stream("go", conversation="c", model=model) as events:
+        async with agent.stream("go", conversation="c", model=model) as events:  # noqa: SIM117
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(send)
                 with point:

@@ -53,7 +53,9 @@ async def priced(
         names = sorted(filter(answered_as.startswith, names), key=len)[-1:]
     if price := next(filter(None, map(prices.get, [answered_as, *names])), None):
         return evolve(usage, cost=price.cost(usage))
-    for name in (answered_as, *names):
+    # A local server may call its answer anything, so there only the name that was asked for counts.
+    is_local = names and _LOCAL_HOST.fullmatch(provider.partition("@")[2])
+    for name in names if is_local else (answered_as, *names):
         if listed := await _listed(name, provider):
             ttl = ttl or getattr(getattr(next(iter(asked), None), "settings", 0), "cache_ttl", 0)
             return evolve(usage, cost=listed(usage, ttl))
