@@ -437,7 +437,7 @@ class Call(Generic[T]):
             del self.channel.on_overflow
             self.channel.close()
         # End the reference cycles, which would leave every call's files to the cycle collector.
-        self.log.before_flush.pop(self.on_stop, None)  # type: ignore[arg-type]
+        self.log.before_flush.pop(self, None)
         self.on_stop = self.caller = self.lock = None
         del self.own_frame
 

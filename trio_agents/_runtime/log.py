@@ -60,7 +60,7 @@ class Log:
         self.tried: set[Key] = set()
         self.refused: set[Key] = set()
         self.unsettled: dict[Key, UnsettledEffect] = {}
-        self.before_flush: dict[Callable[[], None], None] = {}
+        self.before_flush: dict[object, Callable[[], None]] = {}
         self.spare_keys: list[facts.StillStands] = []
         self.tool_call_rounds: dict[str, RoundEntry] = {}
 
@@ -157,7 +157,7 @@ class Log:
         self._writing = writing = trio.Event()
         try:
             await trio.lowlevel.cancel_shielded_checkpoint()
-            for note_progress in self.before_flush:
+            for note_progress in self.before_flush.values():
                 note_progress()
             await self.write(journal.store, self.change(journal, self.state()), journal)
         except errors.CommitUnknownError as error:  # Of a step, and not of the call.

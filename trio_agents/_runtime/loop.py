@@ -76,8 +76,8 @@ class AgentLoop:
         entry = call.entry
         assert entry is not None
         self._lender = entry.began.dependencies
-        call.on_stop = partial(self._note_progress, call)
-        call.log.before_flush[call.on_stop] = None
+        call.on_stop = partial(self._on_stop, call)
+        call.log.before_flush[call] = partial(self._note_progress, call)
         if entry.prompted:  # It is resumed, so its reader has nothing to wait for.
             self._may_have_spoken = call.log.ledger.has_crashed and not entry.key
             await self._settle_earlier_life(call, entry)
@@ -333,6 +333,10 @@ class AgentLoop:
             if call.steer(facts.Steered(entry.key, message, id)):
                 return
         raise errors.CallStoppedError("it is too late to send a message into this call")
+
+    def _on_stop(self, call: Call[Any]) -> None:
+        self._note_progress(call)
+        self._round = None  # It refers to the call, which must not wait for the cycle collector.
 
     def _note_progress(self, call: Call[Any]) -> None:
         """Add the facts that change too often to be added each time."""
