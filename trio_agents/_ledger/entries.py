@@ -114,13 +114,15 @@ class RoundEntry:
 
     def runs_in_order(self) -> list[RunEntry]:
         """Of a response that is not whole, only those that something was done about."""
-        runs = [self.runs[position] for position in sorted(self.runs)]
-        return runs if self.response else [run for run in runs if run.is_touched]
+        if self.response:
+            return [*self.runs.values()]
+        return [run for _, run in sorted(self.runs.items()) if run.is_touched]
 
     def runs_to_finish(self) -> list[RunEntry]:
         """No tool starts on the word of a response that was cut off."""
         clean = self.response is not None and self.response.finish_reason in CLEAN_ENDS
-        return [run for run in self.runs_in_order() if clean or run.is_touched]
+        runs = self.runs_in_order()
+        return runs if clean else [run for run in runs if run.is_touched]
 
     def message(self) -> AssistantMessage:
         if self.response is not None:
@@ -134,6 +136,7 @@ class RoundEntry:
                 self.runs[position] = RunEntry((*self.key, position), call)
             elif call.extra is not run.request.extra:
                 run.request = evolve(run.request, extra=call.extra)
+        self.runs = dict(sorted(self.runs.items()))
 
 
 @define(eq=False)
@@ -144,6 +147,7 @@ class CallEntry:
     none of its tools.
     """
 
+    key: Key
     began: facts.Began
     agent: str | None
     earlier: tuple[facts.StillStands, ...] = ()
@@ -154,6 +158,7 @@ class CallEntry:
     summary: facts.Summarised | None = None
     context_tokens: int | None = None
     queued: tuple[UserMessage, ...] = ()
+    messages_sent: int = 0
     rounds: list[RoundEntry] = field(factory=list)
     calls: list["CallEntry"] = field(factory=list)
     usage: Usage = NO_USAGE
@@ -162,10 +167,6 @@ class CallEntry:
     dropped: bool = False
     committed: facts.Committed | None = None
     turn_stored: facts.TurnStored | None = None
-
-    @property
-    def key(self) -> Key:
-        return self.began.key
 
     @property
     def prompt(self) -> UserMessage | None:

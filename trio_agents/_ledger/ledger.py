@@ -124,7 +124,7 @@ class Ledger:
     # The rules. Each is named for its fact.
 
     def _began(self, fact: facts.Began) -> None:
-        entry = self.calls[fact.key] = CallEntry(fact, fact.agent)
+        entry = self.calls[fact.key] = CallEntry(fact.key, fact, fact.agent)
         if fact.key:
             self.calls_in(fact.key[:-1]).append(entry)
 
@@ -151,7 +151,9 @@ class Ledger:
         self.calls[fact.key].context_tokens = fact.tokens
 
     def _steered(self, fact: facts.Steered) -> None:
-        self.calls[fact.key].queued += (fact.message,)
+        call = self.calls[fact.key]
+        call.queued += (fact.message,)
+        call.messages_sent += 1
 
     def _handed_off(self, fact: facts.HandedOff) -> None:
         self.calls[fact.key].agent = fact.agent

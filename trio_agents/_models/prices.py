@@ -1,7 +1,7 @@
 """What tokens cost: by the user's own prices, or else by the list that genai-prices ships."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, lru_cache, partial
 from importlib.util import find_spec
 from typing import Any, TypeAlias
@@ -46,38 +46,47 @@ async def priced(
     """It, with its cost if that is known. It is not cancelled."""
     if usage.cost is not None or not usage.total_tokens or not (prices or _has_list()):
         return usage
-    asked = [it for it in _models_in(model) if getattr(it, "provider", provider) == provider]
-    names = [name for it in asked if type(name := getattr(it, "name", None)) is str]
-    # A vendor answers under a dated name. Of several that were wrapped, the nearest answered.
-    if len(names) > 1:
-        names = sorted(filter(answered_as.startswith, names), key=len)[-1:]
-    if price := next(filter(None, map(prices.get, [answered_as, *names])), None):
+    if len(asked := _models_in(model)) > 1:
+        # A vendor answers under a dated name, which begins with the one that it was asked for.
+        asked = [it for it in asked if answered_as.startswith(_name_of(it))]
+        asked = sorted(asked, key=lambda it: len(_name_of(it)))[-1:]
+    name = _name_of(asked[0]) if asked else answered_as
+    if price := prices.get(answered_as) or prices.get(name):
         return evolve(usage, cost=price.cost(usage))
     # A local server may call its answer anything, so there only the name that was asked for counts.
-    is_local = names and _LOCAL_HOST.fullmatch(provider.partition("@")[2])
-    for name in names if is_local else (answered_as, *names):
-        if listed := await _listed(name, provider):
-            ttl = ttl or getattr(getattr(next(iter(asked), None), "settings", 0), "cache_ttl", 0)
-            return evolve(usage, cost=listed(usage, ttl))
-    return usage
+    if _is_local(provider):
+        listed = await _listed(name, provider)
+    else:
+        listed = await _listed(answered_as, provider) or await _listed(name, provider)
+    if listed is None:
+        return usage
+    settings = getattr(asked[0], "settings", None) if asked else None
+    ttl = ttl or getattr(settings, "cache_ttl", None)
+    return evolve(usage, cost=listed(usage, ttl))
 
 
 async def unpriced(model: Any, prices: Prices) -> str | None:
     """The name of a model that may be asked through this one, and has no known price."""
     for it in _models_in(model):
-        name = str(getattr(it, "name", type(it).__name__))
+        name = _name_of(it)
         if name not in prices and not await _listed(name, getattr(it, "provider", "")):
             return name
     return None
 
 
-def _models_in(model: Any) -> Iterator[Any]:
+def _models_in(model: Any) -> list[Any]:
     model = getattr(model, "__wrapped__", model)
-    if type(inner := getattr(model, "models", None)) is list:
-        for it in inner:
-            yield from _models_in(it)
-    else:
-        yield model
+    inner = getattr(model, "models", None)
+    return [leaf for it in inner for leaf in _models_in(it)] if type(inner) is list else [model]
+
+
+def _name_of(model: object) -> str:
+    return str(getattr(model, "name", None) or type(model).__name__)
+
+
+@lru_cache(maxsize=256)
+def _is_local(provider: str) -> bool:
+    return bool(_LOCAL_HOST.fullmatch(provider.partition("@")[2]))
 
 
 @cache
@@ -86,9 +95,9 @@ def _has_list() -> bool:
 
 
 async def _listed(name: str, provider: str) -> _Cost | None:
-    host = provider.partition("@")[2]
-    if not _has_list() or (_LOCAL_HOST.fullmatch(host) and not _CLOSED_MODEL.search(name)):
+    if not _has_list() or (_is_local(provider) and not _CLOSED_MODEL.search(name)):
         return None
+    host = provider.partition("@")[2]
     if not _find.cache_info().currsize:  # Loading the list takes half a second.
         with trio.CancelScope(shield=True):
             return await trio.to_thread.run_sync(_find, name, host)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextvars import Context, ContextVar, Token
 from functools import partial
 from typing import Any, Generic, Literal, TypeVar
@@ -147,7 +147,6 @@ class Call(Generic[T]):
     tool_calls = 0
     _park_for = Park().expires_in
     _cancellation: trio.Cancelled | None = None
-    _step_scope: trio.CancelScope | None = None
     _over: trio.Event | None = None
     _provisional: "list[tuple[Call[Any], Context]] | None" = None
 
@@ -285,20 +284,22 @@ class Call(Generic[T]):
         self._end()
 
     async def _do_work(self) -> None:
-        with self.scope:
-            async with trio.open_nursery() as self._nursery:
-                try:
-                    await checkpoint_if_cancelled()
-                    if any(self.depth > it.depth + it.limits.depth for it in self.lineage()):
-                        raise errors.LimitError("calls are nested deeper than Limits.depth")
-                    while self.state is State.WORKING:
-                        self.result = await self.work(self)
-                        if self.move("answer") and self.channel is not None:
-                            await self.channel.wait_for_reader()
-                except Suspended:
-                    pass
-                except BaseException as error:
-                    self.fail(error)
+        async with trio.open_nursery() as self._nursery:
+            if self.stopped:
+                self._nursery.cancel_scope.cancel()
+            self.scope = self._nursery.cancel_scope
+            try:
+                await checkpoint_if_cancelled()
+                if any(self.depth > it.depth + it.limits.depth for it in self.lineage()):
+                    raise errors.LimitError("calls are nested deeper than Limits.depth")
+                while self.state is State.WORKING:
+                    self.result = await self.work(self)
+                    if self.move("answer") and self.channel is not None:
+                        await self.channel.wait_for_reader()
+            except Suspended:
+                pass
+            except BaseException as error:
+                self.fail(error)
         del self._nursery
         self.observer.memo.clear()  # Whoever keeps a stream must not keep its files twice.
         await self.own_frame.close()
@@ -532,12 +533,16 @@ class Call(Generic[T]):
         """Start nothing more, give every running tool its grace, and then park."""
         if self.move("suspend"):
             self.scope.deadline = trio.current_time() + self.limits.grace
-            if self._step_scope is not None:
-                self._step_scope.cancel()
             for frame in self.tool_frames:
                 frame.start_grace()
                 for inner in frame.inner if frame.resumable else ():
                     inner.suspend()
+            self.park_if_idle()
+
+    def park_if_idle(self) -> None:
+        """A call that is to park waits for its tools, but not for its model."""
+        if self.state is State.PARKING and not self.tool_frames:
+            self.scope.cancel()
 
     def steer(self, fact: facts.Steered) -> bool:
         """Queue a message for the next request, unless it is too late."""
@@ -607,21 +612,18 @@ class Call(Generic[T]):
     async def step(self, task: Callable[[], Awaitable[R]], name: str) -> R:
         """Run a round or a retrieval as a child task, and wait for it."""
         self.check_working()
-        done, results = trio.Event(), list[R]()
-        scope = self._step_scope = trio.CancelScope()
+        done, results = trio.Event(), []
 
+        @enable_ki_protection
         async def child() -> None:
             try:
-                with scope:
-                    results.append(await task())
-            finally:
+                results.append(await task())
                 done.set()
+            except BaseException as error:
+                self.fail(error)  # That cancels the wait.
 
-        self.spawn(child, name)
+        self._nursery.start_soon(child, name=name)
         await done.wait()
-        if not results:
-            await checkpoint_if_cancelled()
-            raise Suspended
         return results[0]
 
     def check_working(self) -> None:
@@ -635,16 +637,13 @@ class Call(Generic[T]):
 
     # Its tree of calls.
 
-    def lineage(self) -> Iterator["Call[Any]"]:
+    def lineage(self) -> tuple["Call[Any]", ...]:
         """This call, and those around it."""
-        call: Call[Any] | None = self
-        while call is not None:
-            yield call
-            call = call.parent
+        return (self, *self.parent.lineage()) if self.parent else (self,)
 
     def waits_for(self, other: "Call[Any]") -> bool:
         """Whether it is around `other`, or is a stream whose reader waits for `other`."""
-        around = list(other.lineage())
+        around = other.lineage()
         callers = [call.caller for call in around]
         return self in around or any(
             call.channel and not call.channel.reader_done.is_set() and call.caller in callers

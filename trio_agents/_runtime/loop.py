@@ -128,7 +128,7 @@ class AgentLoop:
 
     def _last_round(self, call: Call[Any], entry: CallEntry) -> int:
         """Each message that is sent in gets a round beyond the limit."""
-        return call.limits.rounds + len(entry.queued) + sum(len(it.steering) for it in entry.rounds)
+        return call.limits.rounds + entry.messages_sent
 
     def _round_limit(self, call: Call[Any]) -> errors.RoundLimitError:
         return errors.RoundLimitError(

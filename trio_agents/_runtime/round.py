@@ -299,6 +299,7 @@ class Round:
         """Run one tool, and then any that `Limits.tool_concurrency` has kept waiting."""
         while True:
             await ToolRun(self._call, self._plan, self._toolbox, run, self._lender).run()
+            self._call.park_if_idle()
             if self._call.limits.tool_concurrency == 1 and not _is_done(run):
                 self._queue.clear()  # They run strictly in order, so they wait with it.
                 self._may_start_early, self._holds_back = False, True

@@ -59,7 +59,7 @@ def passages_in(messages: Iterable[Message]) -> tuple[Content, ...]:
             for piece in text.split("\n</passage>"):
                 if found := _PASSAGE.fullmatch(piece.removeprefix("\n")):
                     passages[int(found[1])] = _content(found[3], found[2])
-    return _by_number(passages)
+    return _by_number(passages) if passages else ()
 
 
 def with_more(
