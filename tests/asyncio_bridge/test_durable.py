@@ -1,13 +1,23 @@
 """Recovering, resuming and abandoning from asyncio."""
 
 import asyncio
+from functools import partial
 
 import pytest
 
 from tests.asyncio_bridge.support import BOOK, FOREVER, Seats, in_asyncio
 from tests.durable.world import by_round, die_during
-from trio_agents import CallParkedError, Park, UsageError, tool
-from trio_agents.asyncio import AsyncioAgent, enter_in_trio
+from trio_agents import (
+    Agent,
+    CallParkedError,
+    CompensationError,
+    ModelError,
+    OnCommitError,
+    Park,
+    UsageError,
+    tool,
+)
+from trio_agents.asyncio import AsyncioAgent, enter_in_trio, run_in_trio
 from trio_agents.stores import SQLiteStore
 from trio_agents.testing import tool_call
 
@@ -68,3 +78,42 @@ async def test_a_parked_call_is_resumed_or_abandoned(tmp_path):
         assert (seats.booked, seats.undone) == (["a", "a"], ["a"])
         with pytest.raises(UsageError, match="no call"):
             await agent.resume("unknown")
+
+
+class Mailer:
+    def __init__(self):
+        self.sent = []
+
+    async def __call__(self, result: str) -> None:
+        self.sent.append(result)
+
+    async def send(self, result: str) -> None:
+        self.sent.append(result)
+
+
+async def send_with(mailer, result: str) -> None:
+    mailer.sent.append(result)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda it: it, lambda it: it.send, lambda it: partial(send_with, it)]
+)
+@pytest.mark.parametrize("role", ["compensate", "on_commit"])
+@in_asyncio
+async def test_a_trio_worker_finds_what_an_asyncio_one_has_recorded(role, form, tmp_path):
+    def queue_for(mailer):
+        async def queue() -> str:
+            return "queued"
+
+        getattr(made := tool(queue), role)(form(mailer))
+        return made
+
+    broken, working = Mailer(), Mailer()
+    broken.sent = None
+    model = by_round(tool_call("queue"), ModelError("down") if role == "compensate" else "Done.")
+    async with enter_in_trio(SQLiteStore(tmp_path / "db")) as store:
+        with pytest.raises((CompensationError, OnCommitError)):
+            await AsyncioAgent(model, tools=[queue_for(broken)], store=store).run("go", call_id="a")
+    async with enter_in_trio(SQLiteStore(tmp_path / "db")) as store:
+        await run_in_trio(Agent(model, tools=[queue_for(working)], store=store).retry, "a")
+    assert working.sent == ["queued"]

@@ -11,12 +11,16 @@ pytest.importorskip("fastapi")
 pytest.importorskip("uvicorn")
 pytest.importorskip("hypercorn")
 
-from fastapi import FastAPI
+from fastapi import FastAPI, HTTPException
 from fastapi.responses import StreamingResponse
 
-from tests.asyncio_bridge.support import BOOK, FOREVER, Seats, in_asyncio, on_uvicorn, until
+from tests.asyncio_bridge.support import BOOK, FOREVER, Seats, Shop, in_asyncio, on_uvicorn, until
+from tests.support.bank import APPROVAL, charging, mailing
+from tests.support.postgres import shared_server
 from tests.web.support import ROOT, asides, body_for, events_in
-from trio_agents.asyncio import AsyncioAgent
+from trio_agents import CallParkedError
+from trio_agents.asyncio import AsyncioAgent, AsyncioCalls, enter_in_trio
+from trio_agents.stores import PostgresStore
 from trio_agents.testing import ScriptedModel
 from trio_agents.web import AgentApp
 
@@ -99,3 +103,49 @@ def test_the_process_outlives_the_undo_when_uvicorn_gives_up_on_a_request(path):
                 assert server.communicate(timeout=20)[0] == "undone\n"
         finally:
             server.kill()
+
+
+def payments_service(shop, address):
+    """It has the shape of the one in the manual."""
+    store = PostgresStore(address)
+    agent = shop.agent([charging(1), mailing("ada")], APPROVAL, "Paid.", store=store)
+
+    @asynccontextmanager
+    async def lifespan(app):
+        async with enter_in_trio(store), agent.background() as app.state.runner:
+            yield
+            await agent.wait_for_calls()
+
+    app = FastAPI(lifespan=lifespan)
+
+    @app.put("/payments/{id}")
+    async def pay(id: str):
+        await app.state.runner.start("Pay", call_id=id)
+
+    @app.get("/payments/{id}")
+    async def outcome(id: str):
+        try:
+            return (await (await app.state.runner.attach(id)).result()).output
+        except CallParkedError as parked:
+            raise HTTPException(409, parked.tool_calls[0].name) from None
+
+    @app.post("/payments/{id}/approve")
+    async def approve(id: str):
+        await AsyncioCalls(store).decide(id, True, by="bo")
+
+    return app
+
+
+@in_asyncio
+async def test_a_payment_on_postgres_outlasts_a_deploy(caplog):
+    shop, address = Shop(), shared_server().new_database()
+    async with httpx.AsyncClient(trust_env=False, verify=False) as client:
+        async with on_uvicorn(payments_service(shop, address)) as url:
+            for _ in range(2):
+                assert (await client.put(f"{url}/payments/7")).is_success
+                assert (await client.get(f"{url}/payments/7")).json() == {"detail": "wire"}
+        assert (shop.standing, shop.mails) == ([1], [])
+        async with on_uvicorn(payments_service(shop, address)) as url:
+            assert (await client.post(f"{url}/payments/7/approve")).is_success
+            assert (await client.get(f"{url}/payments/7")).json() == "Paid."
+    assert (shop.standing, shop.mails, caplog.text) == ([1, 9000], ["ada"], "")

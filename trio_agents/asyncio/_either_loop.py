@@ -6,7 +6,9 @@ from typing import TypeVar
 from .._calling.blocking import in_trio
 from .._vocabulary.errors import UsageError
 from ._to_asyncio import on_asyncio
-from ._to_trio import run_in_trio
+from ._to_trio import on_trio
+
+__all__ = ["from_trio", "on_trio", "require_asyncio"]
 
 T = TypeVar("T")
 
@@ -15,10 +17,6 @@ def require_asyncio() -> None:
     """For an `AsyncioAgent`. On Trio its compensators would fail, and recovery tries each once."""
     if in_trio():
         raise UsageError("an AsyncioAgent needs an asyncio server, such as uvicorn")
-
-
-async def on_trio(function: Callable[..., Awaitable[T]], *args: object) -> T:
-    return await (function(*args) if in_trio() else run_in_trio(function, *args))
 
 
 def from_trio(function: Callable[..., Awaitable[T]]) -> Callable[..., Awaitable[T]]:

@@ -4,23 +4,24 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from contextvars import Context
-from typing import Any, Generic, Self, TypeVar, cast
+from typing import Any, Generic, Literal, Self, TypeVar, cast, overload
 
 import trio
 
 from .._calling.streams import EventStream, PartialValues, TextStream
+from .._runtime.limits import Limits
 from .._runtime.reader import Reader
 from .._vocabulary.errors import UsageError
 from .._vocabulary.events import PartialResponse, ToolCompensated
-from .._vocabulary.messages import Message
+from .._vocabulary.messages import Message, Prompt
 from .._vocabulary.results import Result
 from ._to_trio import Held, Job, context_with_loop, run_in_trio
 
-Item = TypeVar("Item")
-T = TypeVar("T")
+Item = TypeVar("Item", covariant=True)
+T = TypeVar("T", covariant=True)
 
 _READ_AHEAD = 256
-_END = object()
+_END, _REOPENED = object(), object()
 
 
 class _Pump(Held[Reader[Any]]):
@@ -34,31 +35,43 @@ class _Pump(Held[Reader[Any]]):
     ) -> None:
         super().__init__(stream, context, group)
         self.ahead: deque[Any] = deque()
-        self.text_read = 0
+        self.text_read = self._text_taken = 0
         self.room: trio.Event | None = None
         self.halted = False
         self._stream = stream
         self._scope = trio.CancelScope()
 
     async def _inside(self) -> None:
-        limits, text_taken = self._stream.limits, 0
-        most = min(_READ_AHEAD, limits.buffer)
         self.job.notify()
         with self._scope:
-            while batch := await self._stream.read_ahead():
-                text_taken += sum([len(item) for item in batch if type(item) is str])
-                if self.halted:
-                    self._stream.set_delivered(self.text_read)
-                    break
-                unread, room = text_taken - self.text_read, None
-                if len(self.ahead) + len(batch) >= most or unread >= limits.buffer_bytes:
-                    self.room = room = trio.Event()
-                self.ahead += batch
+            while True:
+                await self._read_ahead()
+                self.halted, self._reopened = True, trio.Event()
                 self.job.notify()
-                if room is not None:
-                    await room.wait()
+                await self._reopened.wait()
         self.halted = True
         self.job.notify()
+
+    async def _read_ahead(self) -> None:
+        limits = self._stream.limits
+        most = min(_READ_AHEAD, limits.buffer)
+        while batch := await self._stream.read_ahead():
+            self._text_taken += sum([len(item) for item in batch if type(item) is str])
+            if self.halted:
+                return self._stream.set_delivered(self.text_read)
+            unread, room = self._text_taken - self.text_read, None
+            if len(self.ahead) + len(batch) >= most or unread >= limits.buffer_bytes:
+                self.room = room = trio.Event()
+            self.ahead += batch
+            self.job.notify()
+            if room is not None:
+                await room.wait()
+
+    async def send(self, prompt: Prompt) -> None:
+        await self._stream.send(prompt)
+        if self.halted and not self._scope.cancel_called:  # There is more to come after all.
+            self.halted = False
+            self._reopened.set()
 
     def halt(self) -> None:
         """Stop reading ahead. History is to hold only the text that reached the reader."""
@@ -76,6 +89,8 @@ class _Pump(Held[Reader[Any]]):
         self._stream.cancel()
 
     async def read(self) -> Any:
+        if self.ahead or not self.halted:
+            return _REOPENED
         self.halt()
         item = await anext(self._stream, _END)
         if self._stream.committed:
@@ -125,11 +140,24 @@ class AsyncioStream(Generic[Item, T]):
         """The turn as history has it once the call is over, whether or not it committed."""
         return self._stream.messages
 
+    @property
+    def limits(self) -> Limits:
+        """Those of the call, once the stream has been entered."""
+        return self._stream.limits
+
+    @overload
+    def partial_values(self, *, typed: Literal[True]) -> AsyncIterator[T]: ...
+    @overload
+    def partial_values(self, *, typed: bool = False) -> AsyncIterator[Any]: ...
     def partial_values(self, *, typed: bool = False) -> AsyncIterator[Any]:
         """Read the stream as the growing JSON of its answer, as on an `EventStream`."""
         self._entered()
         output = self._stream.output_type if isinstance(self._stream, EventStream) else None
         return PartialValues(cast(EventStream[Any], self), output, typed)
+
+    async def send(self, prompt: Prompt) -> None:
+        """Queue a message for the model's next request, as on an `EventStream`."""
+        await run_in_trio(self._entered().send, prompt)
 
     def cancel(self) -> None:
         """Stop the call and undo it. After the commit this does nothing."""
@@ -177,6 +205,8 @@ class AsyncioStream(Generic[Item, T]):
             await asyncio.sleep(0)  # Or a fast model would keep the loop from every other task.
         while True:
             item: Any = pump.ahead.popleft() if pump.ahead else await self._wait(pump)
+            if item is _REOPENED:
+                continue
             if self._cancelled and not self.committed and type(item) is not ToolCompensated:
                 continue
             if type(item) is str:

@@ -1,22 +1,27 @@
 """From an asyncio task to the Trio thread."""
 
 import asyncio
+import os
 import sys
+import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from contextvars import Context, ContextVar, copy_context
-from functools import partial
+from functools import cache, partial
 from typing import Any, Generic, ParamSpec, Self, TypeVar
 
 import trio
 
-from .._calling.blocking import token_for_call
-from .._vocabulary.errors import CallStoppedError, UsageError
+from .._calling.blocking import in_trio, run_blocking, token_for_call
+from .._runtime.call import current_frame
+from .._vocabulary.errors import CallStoppedError, ReentrantCallError, UsageError
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 callers_loop: ContextVar[asyncio.AbstractEventLoop] = ContextVar("trio_agents.callers_loop")
+
+_TRIO_HAS_ENDED = partial(CallStoppedError, "the Trio run that held this call has ended")
 
 
 def context_with_loop() -> Context:
@@ -56,16 +61,20 @@ class Job(Generic[T]):
         self.soon(partial(trio.lowlevel.spawn_system_task, self._run, context=self._context))
         return self
 
-    async def _run(self) -> None:
+    async def _run(self, if_cancelled: Callable[[], BaseException] = _TRIO_HAS_ENDED) -> None:
+        error = None
         try:
             with self._scope:
                 self._value = await self._function()
         except trio.Cancelled:
-            self._error = CallStoppedError("the Trio run that held this call has ended")
-        except BaseException as error:
-            self._error = error
+            error = if_cancelled()
+        except BaseException as raised:
+            error = raised
+        self.end(error)
+
+    def end(self, error: BaseException | None) -> None:
+        self._error, self.done = error, True
         self._group.discard(self)
-        self.done = True
         self.notify()
 
     def notify(self) -> None:
@@ -126,13 +135,62 @@ def _cancel_again_later() -> None:
     task.get_loop().call_soon(cancel)
 
 
-async def run_in_trio(function: Callable[P, Awaitable[T]], *args: P.args, **kwargs: P.kwargs) -> T:
+async def run_job(function: Callable[[], Awaitable[T]], group: set[Job[Any]] | None = None) -> T:
+    """Within a call from asyncio it may be awaited on Trio too, as when a service is a tool."""
+    if callers_loop.get(None) is not None and in_trio():
+        return await function()
+    return await Job(function, group=group).start().result()
+
+
+async def run_in_trio(
+    function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+) -> T:
     """Await a Trio function from asyncio. Cancelling cancels it, and waits until it has ended."""
-    return await Job(partial(function, *args, **kwargs)).start().result()
+    return await run_job(partial(function, *args, **kwargs))
+
+
+async def on_trio(function: Callable[..., Awaitable[T]], *args: object) -> T:
+    """Await a Trio function from either kind of loop."""
+    return await (function(*args) if in_trio() else run_in_trio(function, *args))
+
+
+@cache
+def _loop_for_blocking_callers(pid: int) -> asyncio.AbstractEventLoop:
+    """One for each process, so that the connections of their async tools are reused."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="trio_agents asyncio", daemon=True).start()
+    return loop
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop()
+    return None
+
+
+def context_with_any_loop() -> Context:
+    """For a caller that may have no loop. A tool's thread has that of its call."""
+    context, loop = copy_context(), _running_loop()
+    if loop is not None or current_frame.get() is None or callers_loop not in context:
+        context.run(callers_loop.set, loop or _loop_for_blocking_callers(os.getpid()))
+    return context
+
+
+def run_without_loop(function: Callable[[], Awaitable[T]]) -> T:
+    """Wait for a Trio function from plain code. Ctrl-C cancels it, and waits for the undo."""
+    if _running_loop() is not None:
+        raise ReentrantCallError(
+            "a blocking call inside asyncio would stop the loop; use `await agent.run(...)` or an "
+            "`async def` method"
+        )
+    return run_blocking(function, context_with_any_loop())
 
 
 class Held(Generic[T]):
-    """A Trio context manager, held open by a Trio task while an asyncio block runs."""
+    """A Trio context manager, held open by a Trio task while an asyncio block runs.
+
+    If it is a transaction, the calls in that block join it.
+    """
 
     job: Job[None]
     _value: T
@@ -151,7 +209,9 @@ class Held(Generic[T]):
         self._raised: BaseException | None = None
 
     async def _hold(self) -> None:
+        outer = current_frame.get()
         async with self._manager as self._value:
+            self._frame = None if (frame := current_frame.get()) is outer else frame
             self._entered = True
             await self._inside()
             await self._leave.wait()
@@ -175,9 +235,12 @@ class Held(Generic[T]):
             raise
         if not self._entered:
             await job.result()
+        self._joined = None if self._frame is None else current_frame.set(self._frame)
         return self._value
 
     async def __aexit__(self, kind: Any, raised: BaseException | None, traceback: Any) -> None:
+        if self._joined is not None:
+            current_frame.reset(self._joined)
         self._before_leaving()
         if isinstance(raised, asyncio.CancelledError):
             return await self.job.result(raised)

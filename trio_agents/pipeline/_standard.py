@@ -3,7 +3,7 @@
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping, Sequence
 from typing import Any
 
-from .._front.agent import Agent
+from .._calling.caller import Caller
 from .._models.protocol import Model
 from .._typing.conversion import MismatchError
 from .._typing.output import json_in
@@ -111,7 +111,7 @@ def _so_far(value: Any) -> Any:
 
 
 def parallel(
-    **branches: Step[Any, Any] | Agent[Any] | Model | Callable[..., Any],
+    **branches: Step[Any, Any] | Caller[Any] | Model | Callable[..., Any],
 ) -> Step[Any, Keyed]:
     """Give the same input to each branch, and yield `{name: chunk}` as each chunk is ready.
 

@@ -15,8 +15,8 @@ from attrs import evolve
 from trio.lowlevel import enable_ki_protection
 
 from .._calling.blocking import run_blocking
+from .._calling.caller import Caller
 from .._calling.options import CallOptions
-from .._front.agent import Agent
 from .._models.protocol import Model
 from .._offload import name_of
 from .._tools.approval import Approver
@@ -99,7 +99,7 @@ class Step(Generic[In, Out]):
     @overload
     def __or__(self, other: "Step[Out, B]", /) -> "Step[In, B]": ...
     @overload
-    def __or__(self, other: Agent[B], /) -> "Step[In, B]": ...
+    def __or__(self, other: Caller[B], /) -> "Step[In, B]": ...
     @overload
     def __or__(self, other: Model, /) -> "Step[In, ChatChunk]": ...
     @overload
@@ -120,7 +120,7 @@ class Step(Generic[In, Out]):
         return Step(*self._stages, *step(other)._stages)
 
     @overload
-    def __ror__(self, other: Agent[Any], /) -> "Step[AgentInput, Out]": ...
+    def __ror__(self, other: Caller[Any], /) -> "Step[AgentInput, Out]": ...
     @overload
     def __ror__(self, other: Model, /) -> "Step[ModelInput, Out]": ...
     @overload
@@ -141,15 +141,20 @@ class Step(Generic[In, Out]):
 def step(part: Step[A, B], /, *, name: str | None = None) -> Step[A, B]: ...
 @overload
 def step(
-    part: Agent[B], /, *, name: str | None = None, **options: Unpack[CallOptions]
+    part: Caller[B], /, *, name: str | None = None, **options: Unpack[CallOptions]
 ) -> Step[AgentInput, B]: ...
 @overload
 def step(
-    part: Agent[Any], /, *, output: type[B], name: str | None = None, **options: Unpack[CallOptions]
+    part: Caller[Any],
+    /,
+    *,
+    output: type[B],
+    name: str | None = None,
+    **options: Unpack[CallOptions],
 ) -> Step[AgentInput, B]: ...
 @overload
 def step(
-    part: Agent[Any], /, *, output: object, name: str | None = None, **options: Unpack[CallOptions]
+    part: Caller[Any], /, *, output: object, name: str | None = None, **options: Unpack[CallOptions]
 ) -> Step[AgentInput, Any]: ...
 @overload
 def step(
@@ -188,8 +193,9 @@ def step(part: Any, /, *, name: str | None = None, **options: Any) -> Step[Any, 
     annotated as something else. The others are given their sum. A plain `def` runs in a thread.
     `name` is what listeners and events call it.
     """
-    if isinstance(part, Agent):
-        stage = agent_stage(part, **options)
+    if isinstance(part, Caller):
+        agent: Any = getattr(part, "agent", part)  # That inside an `AsyncioAgent`.
+        stage = agent_stage(agent, **options)
     elif isinstance(part, Tool):
         stage = tool_stage(part, **options)
     elif not isinstance(part, Step) and (hasattr(part, "chat") or hasattr(part, "stream")):
