@@ -3,7 +3,17 @@
 from .._vocabulary.extras import needs_extra
 
 with needs_extra("temporal"):
+    from ._payloads import AgentReply, AgentTask, CallFailure, FailedAction, ToolRequest
     from ._worker import serve
-    from ._workflow import AgentReply, AgentTask, AgentWorkflow, ToolRequest, run_agent
+    from ._workflow import AgentWorkflow, run_agent
 
-__all__ = ["AgentReply", "AgentTask", "AgentWorkflow", "ToolRequest", "run_agent", "serve"]
+__all__ = [
+    "AgentReply",
+    "AgentTask",
+    "AgentWorkflow",
+    "CallFailure",
+    "FailedAction",
+    "ToolRequest",
+    "run_agent",
+    "serve",
+]

@@ -3,20 +3,30 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import trio
 from temporalio import activity
 from temporalio.client import Client
+from temporalio.service import RPCError, RPCStatusCode
 from temporalio.worker import Worker
 from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner, SandboxRestrictions
 
 from .._front.agent import Agent
+from .._ledger.records import CallRecord
 from .._runtime.outcome import leaves, one_error
+from .._vocabulary.listening import logger
+from ..asyncio import AsyncioAgent, on_asyncio
+from ..asyncio._to_trio import callers_loop
 from ._activities import Activities, as_failure
-from ._workflow import ABANDON, RUN, AgentWorkflow, Order, Outcome
+from ._payloads import ABANDON, RUN, WORKFLOW_KEY, Order, Outcome, decided_signal
+from ._recovery import keep_recovering
+from ._workflow import AgentWorkflow
 
 _HEARTBEATS_PER_TIMEOUT = 5
+_SIGNAL_TIMEOUT = timedelta(seconds=10)
 
 
 def _activity(
@@ -24,7 +34,13 @@ def _activity(
 ) -> Callable[[Order], Awaitable[Outcome]]:
     token = trio.lowlevel.current_trio_token()
 
-    async def on_trio(order: Order, scope: trio.CancelScope, ended: Future[Outcome | None]) -> None:
+    async def on_trio(
+        order: Order,
+        scope: trio.CancelScope,
+        ended: Future[Outcome | None],
+        loop: asyncio.AbstractEventLoop,
+    ) -> None:
+        callers_loop.set(loop)  # For the tools of an `AsyncioAgent`.
         outcome = None
         try:
             with scope:
@@ -39,7 +55,8 @@ def _activity(
     @activity.defn(name=name)
     async def run(order: Order) -> Outcome:
         scope, ended = trio.CancelScope(), Future[Outcome | None]()
-        token.run_sync_soon(nursery.start_soon, on_trio, order, scope, ended)
+        loop = asyncio.get_running_loop()
+        token.run_sync_soon(nursery.start_soon, on_trio, order, scope, ended, loop)
         waiting = asyncio.wrap_future(ended)
         pause = order.task.heartbeat_seconds / _HEARTBEATS_PER_TIMEOUT
         # Heartbeats bring the news of a cancellation, and go on while the call is undone.
@@ -56,12 +73,24 @@ def _activity(
     return run
 
 
+@on_asyncio
+async def _tell_workflow(client: Client, record: CallRecord) -> None:
+    handle = client.get_workflow_handle(record.metadata[WORKFLOW_KEY])
+    try:
+        await handle.signal(decided_signal(record.id), record.updated, rpc_timeout=_SIGNAL_TIMEOUT)
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        logger.error("call %r is decided, but its workflow has ended; abandon it", record.id)
+
+
 async def serve(
-    agents: Iterable[Agent],
+    agents: Iterable[Agent[Any] | AsyncioAgent[Any]],
     *,
     task_queue: str,
     connect: str | Callable[[], Awaitable[Client]] = "localhost:7233",
     outputs: Mapping[str, object] | None = None,
+    recover_every: float = 5.0,
     workflows: Sequence[type] = (),
     activities: Sequence[Callable[..., Any]] = (),
     task_status: trio.TaskStatus[None] = trio.TASK_STATUS_IGNORED,
@@ -74,15 +103,18 @@ async def serve(
 
     Args:
         connect: The server's address, or an asyncio function that gives a `Client`.
-        outputs: The output type of an agent, by its name.
+        outputs: The output type of an agent, by its name, in place of its own.
+        recover_every: The seconds between recoveries.
         workflows: Your workflows, which may call `run_agent`. `AgentWorkflow` is always there.
         activities: Your own activities. They run on the worker's asyncio loop.
         worker_options: For `temporalio.worker.Worker`.
     """
-    ours, stop = Activities(agents, outputs or {}), Future[None]()
+    on_trio = [it.agent if isinstance(it, AsyncioAgent) else it for it in agents]
+    ours, stop = Activities(on_trio, outputs or {}), Future[None]()
     restrictions = SandboxRestrictions.default.with_passthrough_modules("trio_agents")
     worker_options.setdefault("workflow_runner", SandboxedWorkflowRunner(restrictions=restrictions))
-    token, connected = trio.lowlevel.current_trio_token(), trio.Event()
+    token = trio.lowlevel.current_trio_token()
+    report, connections = trio.open_memory_channel[tuple[Client, asyncio.AbstractEventLoop]](1)
 
     async def work(bridged: list[Callable[..., Any]]) -> None:
         client = await (Client.connect(connect) if isinstance(connect, str) else connect())
@@ -93,7 +125,7 @@ async def serve(
             activities=[*bridged, *activities],
             **worker_options,
         ):
-            token.run_sync_soon(connected.set)
+            token.run_sync_soon(report.send_nowait, (client, asyncio.get_running_loop()))
             await asyncio.shield(asyncio.wrap_future(stop))
 
     async def host() -> None:
@@ -105,15 +137,20 @@ async def serve(
                     lambda: asyncio.run(work(bridged)), limiter=trio.CapacityLimiter(1)
                 )
 
+    async def recover(agent: Agent[Any], client: Client, loop: asyncio.AbstractEventLoop) -> None:
+        callers_loop.set(loop)
+        await keep_recovering(agent, recover_every, partial(_tell_workflow, client))
+
     try:
         async with trio.open_nursery() as nursery:
             nursery.start_soon(host)
             try:
-                await connected.wait()
-                for agent in ours.agents.values():
-                    nursery.start_soon(agent.keep_recovering)
-                task_status.started()
-                await trio.sleep_forever()
+                connection = await connections.receive()
+                async with trio.open_nursery() as recoveries:  # They end before their loop does.
+                    for agent in ours.agents.values():
+                        recoveries.start_soon(recover, agent, *connection)
+                    task_status.started()
+                    await trio.sleep_forever()
             finally:
                 stop.set_result(None)
     except BaseExceptionGroup as group:

@@ -1,39 +1,24 @@
 """Real workers, in processes of their own, against Temporal's dev server and PostgreSQL."""
 
 import asyncio
-import shutil
 import signal
 import subprocess
 import sys
-import time
 
 import pytest
 import trio
 
 from tests.durable.world import ROOT, Place, World
-from tests.support.postgres import free_port, shared_server
+from tests.support.postgres import shared_server
 from trio_agents import Agent, DefinitionError
 from trio_agents.testing import ScriptedModel
 
 pytest.importorskip("temporalio")
 
 from temporalio.client import Client, WorkflowFailureError
-from temporalio.exceptions import CancelledError
 
+from tests.temporal.support import awaiting, wait_until, was_cancelled
 from trio_agents.temporal import AgentTask, AgentWorkflow, serve
-
-
-def serves(address):
-    """The server listens a little before it answers."""
-    command = f"temporal operator namespace describe -n default --address {address}"
-    return not subprocess.run(command.split(), capture_output=True).returncode
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 90
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 class Fleet:
@@ -43,7 +28,7 @@ class Fleet:
 
     def add_worker(self):
         arguments = [self.address, self.place.folder, self.place.address]
-        command = [sys.executable, "-m", "tests.durable.temporal_worker", *arguments]
+        command = [sys.executable, "-m", "tests.temporal.worker", *arguments]
         self.workers.append(subprocess.Popen(command, cwd=ROOT))
 
     def booked(self, name):
@@ -66,22 +51,13 @@ class Fleet:
 
 
 @pytest.fixture(scope="module")
-def fleet(tmp_path_factory):
-    if shutil.which("temporal") is None:
-        pytest.skip("the temporal command is not on PATH")
-    place, port = (
-        Place(tmp_path_factory.mktemp("fleet"), shared_server().new_database()),
-        free_port(),
-    )
-    command = f"temporal server start-dev --ip 127.0.0.1 --port {port} --headless --log-level never"
-    server = subprocess.Popen(command.split(), stdout=subprocess.DEVNULL)
-    fleet = Fleet(f"127.0.0.1:{port}", place)
+def fleet(temporal, tmp_path_factory):
+    fleet = Fleet(temporal, Place(tmp_path_factory.mktemp("fleet"), shared_server().new_database()))
     try:
-        wait_until(lambda: serves(fleet.address))
         fleet.add_worker()
         yield fleet
     finally:
-        for process in (*fleet.workers, server):
+        for process in fleet.workers:
             process.kill()
             process.wait()
 
@@ -91,19 +67,6 @@ def on_asyncio(test):
         asyncio.run(asyncio.wait_for(test(fleet), 120))
 
     return run
-
-
-async def was_cancelled(handle):
-    with pytest.raises(WorkflowFailureError) as caught:
-        await handle.result()
-    return isinstance(caught.value.cause, CancelledError)
-
-
-async def awaiting(handle):
-    for _ in range(1000):
-        if request := await handle.query(AgentWorkflow.awaiting):
-            return request
-        await asyncio.sleep(0.05)
 
 
 @on_asyncio
@@ -124,8 +87,8 @@ async def test_a_failure_is_undone_and_not_retried(fleet):
 @on_asyncio
 async def test_a_passing_failure_is_retried_as_a_new_attempt(fleet):
     await (await fleet.start("flaky")).result()
-    attempts = [key.split(":")[1] for item, key in fleet.world.lines("book") if "flaky" in item]
-    assert (attempts, fleet.standing("flaky")) == (["1", "2", "2"], ["flaky-a", "flaky-b"])
+    keys = {key for item, key in fleet.world.lines("book") if "flaky" in item}
+    assert (len(keys), fleet.standing("flaky")) == (3, ["flaky-a", "flaky-b"])
 
 
 @on_asyncio

@@ -1,4 +1,4 @@
-"""The worker of test_temporal.py."""
+"""The worker of test_fleet.py."""
 
 import json
 import sys
@@ -7,8 +7,8 @@ from datetime import timedelta
 
 import trio
 
-from tests.durable.temporal_workflows import TwoCalls
 from tests.durable.world import Booking, Place, World, booking, by_round
+from tests.temporal.workflows import TwoCalls
 from trio_agents import Agent, ModelError, Park, tool
 from trio_agents.temporal import serve
 from trio_agents.testing import Pause, tool_call

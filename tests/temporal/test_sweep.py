@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.durable.test_resuming import Shop
+from tests.support.bank import APPROVAL, Bank, charging, mailing
 from tests.support.trips import assert_valid
 from trio_agents import Calls
 from trio_agents.testing import cancellation_sweep
@@ -11,7 +11,7 @@ pytest.importorskip("temporalio")
 
 from trio_agents.temporal import AgentTask
 from trio_agents.temporal._activities import Activities
-from trio_agents.temporal._workflow import Order
+from trio_agents.temporal._payloads import Order
 
 
 @pytest.mark.parametrize(
@@ -21,8 +21,9 @@ from trio_agents.temporal._workflow import Order
 )
 async def test_a_cancelled_activity_and_the_abandoning_after_it_leave_all_or_nothing(place, phase):
     async def scenario(point):
-        shop, id, outcome = Shop(store, name="shop"), f"id{point.step}", None
-        activities, task = Activities([shop.agent], {}), AgentTask("shop", "go", conversation=id)
+        bank, id, outcome = Bank(), f"id{point.step}", None
+        agent = bank.agent([charging(1), mailing("ada")], APPROVAL, "Done.", store=store)
+        activities, task = Activities([agent], {}), AgentTask("shop", "go", conversation=id)
         order = Order(task, id)
         if phase != "parking":
             parked = await activities.run(order)
@@ -32,11 +33,11 @@ async def test_a_cancelled_activity_and_the_abandoning_after_it_leave_all_or_not
         committed, record = bool(outcome and outcome.reply), await Calls(store).get(id)
         state = record.state if record else "undone"
         assert state in (["committed"] if committed else ["undone", "parked"])
-        assert sorted(shop.ledger.standing) == ([] if state == "undone" else ["a", "b"])
+        assert bank.standing == {"undone": [], "parked": [1], "committed": [1, 9000]}[state]
         # The workflow does this after any activity that did not reply.
         assert (await activities.abandon(order)).reply == (outcome and outcome.reply)
-        assert sorted(shop.ledger.standing) == ["a", "b"] * committed
-        assert len(shop.ledger.undone) == len(set(shop.ledger.undone))
+        assert (bank.standing, bank.mails) == ([1, 9000] * committed, ["ada"] * committed)
+        assert len(bank.refunds) == len(set(bank.refunds))
         assert_valid(await store.read(id))
 
     async with place.store() as store:
