@@ -114,11 +114,11 @@ def size_of(chunk: Any, effort: int = 32) -> int:
         case ChatChunk():
             parts = chunk.deltas
         case _ if attrs.has(type(chunk)):
-            parts = attrs.astuple(chunk, recurse=False)
+            parts = [getattr(chunk, it.name, None) for it in attrs.fields(type(chunk))]
         case _ if dataclasses.is_dataclass(type(chunk)):
             parts = [getattr(chunk, it.name, None) for it in dataclasses.fields(chunk)]
-        case _ if type(size := getattr(chunk, "nbytes", None)) is int:
-            return size
+        case _ if hasattr(type(chunk), "nbytes") and type(chunk.nbytes) is int:
+            return chunk.nbytes
         case _:
             parts = getattr(chunk, "__dict__", {}).values()
     if not (count := min(len(parts), effort)):
