@@ -1,6 +1,7 @@
 """Text from a model, a tool or a document, made safe to print."""
 
 import re
+import unicodedata
 
 # ECMA-48: control sequences, control strings (which a line's end also closes here), and the rest.
 _SEQUENCE = re.compile(
@@ -36,3 +37,29 @@ def strip_escapes(text: str) -> str:
 def one_line(text: str) -> str:
     """`strip_escapes`, on one line, so that the text cannot pose as another line of ours."""
     return " ".join(strip_escapes(text).split())
+
+
+def spelled_out(text: str) -> str:
+    """With an escape, such as `\\x1b`, for each character that a terminal would not show."""
+    if text.isprintable():
+        return text
+    return "".join([char if char.isprintable() else ascii(char)[1:-1] for char in text])
+
+
+def dollars(cost: float) -> str:
+    """A cheap request costs a few millionths."""
+    return f"${cost:,.{6 if 0 < cost < 0.001 else 4}f}"
+
+
+def rows_taken(text: str, columns: int) -> int:
+    """How many rows of a terminal this text fills, if it begins at the start of one."""
+    rows, column = 1, 0
+    for char in text:
+        if char == "\n":
+            rows, column = rows + 1, 0
+        elif char == "\t":
+            column = max(column, min(column // 8 * 8 + 8, columns - 1))
+        elif unicodedata.category(char) not in ("Mn", "Me", "Cf"):
+            width = 2 if unicodedata.east_asian_width(char) in ("W", "F") else 1
+            rows, column = (rows + 1, width) if column + width > columns else (rows, column + width)
+    return rows
