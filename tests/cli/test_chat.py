@@ -2,52 +2,19 @@
 
 import json
 import os
-import select
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
-from trio_agents import Agent, ModelError, ToolResultMessage, UserMessage, rag, tool
-from trio_agents.cli import _mcp_options, _models, main
+from tests.cli.support import ROOT, at_terminal, script
+from trio_agents import Agent, rag, tool
+from trio_agents.cli import _mcp_options, main
 from trio_agents.cli._chat import Chat
-from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
+from trio_agents.testing import ScriptedModel, cancellation_sweep
 
-ROOT = Path(__file__).parents[2]
 AIRLINE = [sys.executable, str(ROOT / "tests/mcp/airline.py")]
-
-
-def script(request):
-    """The model: the user's last word says what it does."""
-    said = [message.text for message in request.messages if isinstance(message, UserMessage)]
-    word, last = said[-1].split()[-1], request.messages[-1]
-    if isinstance(last, ToolResultMessage):
-        return [f"told {last.text}", Pause(600 if "slowly" in said[-1] else 0)]
-    if word.endswith(("book", "seats")):
-        return tool_call(word, flight="LH1")
-    return {
-        "fail": ModelError("down", status=500),
-        "slowly": ["thinking", Pause(600)],
-        "escapes": ["a\x1b]0;ti", "tle\x07b\x1b[", "2Jc\r"],
-    }.get(word, f"heard {said}")
-
-
-@pytest.fixture
-def chat(monkeypatch, tmp_path, capsys):
-    """Runs the command in this process, with `piped` as its input."""
-    monkeypatch.setattr(_models, "_echo", script)
-    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
-
-    def run(*options, piped=b""):
-        (tmp_path / "input").write_bytes(piped)
-        with (tmp_path / "input").open() as stdin:
-            monkeypatch.setattr(sys, "stdin", stdin)
-            return main(["chat", "--model", "scripted", *options]), *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture
@@ -159,46 +126,6 @@ def test_a_bad_file_of_servers(chat, tmp_path, text, message):
 def test_a_bad_undo_rule(chat, rule, message):
     code, _, err = chat("--undo", rule)
     assert code == 2 and message in err
-
-
-class Screen:
-    def __init__(self, process, descriptor):
-        self.process, self.descriptor, self.unread = process, descriptor, b""
-
-    def expect(self, text):
-        """Wait for `text`, and return what came before it."""
-        while text.encode() not in self.unread:
-            assert select.select([self.descriptor], [], [], 60)[0], self.unread
-            self.unread += os.read(self.descriptor, 4096)
-        before, _, self.unread = self.unread.partition(text.encode())
-        return before.decode()
-
-    def type(self, text):
-        os.write(self.descriptor, text.encode())
-
-
-@contextmanager
-def at_terminal(*options, stdin=None):
-    program = (
-        "import signal, sys; from tests.cli.test_chat import _models, main, script\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-        "_models._echo = script; sys.exit(main())"
-    )
-    ours, theirs = pytest.importorskip("pty").openpty()
-    with subprocess.Popen(
-        [sys.executable, "-c", program, "chat", "--model", "scripted", *options],
-        stdin=stdin or theirs,
-        stdout=theirs,
-        stderr=theirs,
-        cwd=ROOT,
-        env={**os.environ, "NO_COLOR": "1"},
-    ) as process:
-        try:
-            yield Screen(process, ours)
-        finally:
-            process.kill()
-            os.close(ours)
-            os.close(theirs)
 
 
 def test_ctrl_c_stops_the_turn_and_the_chat_goes_on():

@@ -2,6 +2,7 @@
 
 import io
 import json
+import math
 import signal
 import sys
 from collections import deque
@@ -12,11 +13,29 @@ from typing import TextIO
 
 import trio
 
-from .. import Agent, Allow, ApprovalRequest, ContextLengthError, Deny, TrioAgentsError, UsageError
-from ._failures import INTERRUPTED, NOT_APPROVED, NOT_UNDONE, report
+from .. import (
+    Agent,
+    Allow,
+    ApprovalRequest,
+    ContextLengthError,
+    Deny,
+    Tool,
+    TrioAgentsError,
+    Usage,
+    UsageError,
+    events,
+    outcome_of,
+)
+from ._failures import INTERRUPTED, NOT_APPROVED, NOT_COMPLETED, NOT_UNDONE, report
+from ._rewinding import Rewinder
+from ._terminal import dollars
 from ._transcript import Transcript, written
 
-_HELP = "Ctrl-C stops an answer. /clear forgets the conversation. /exit or Ctrl-D leaves."
+_HELP = (
+    "Ctrl-C stops an answer. /undo takes back the last turn. /clear forgets the conversation.\n"
+    "/exit or Ctrl-D leaves."
+)
+_UNDO = ("/undo", "/undo force")
 _LINES_AHEAD = 1000
 
 
@@ -32,17 +51,25 @@ def _own_stdin() -> TextIO:
 class Chat:
     """Answers go to stdout, and all else to stderr. With a `prompt` there is one turn."""
 
-    def __init__(self, conversation: str, allowed: Sequence[str], prompt: str | None) -> None:
+    def __init__(
+        self,
+        conversation: str,
+        allowed: Sequence[str],
+        prompt: str | None,
+        file_tools: Sequence[Tool[..., object]] = (),
+    ) -> None:
         self._conversation, self._allowed, self._prompt = conversation, list(allowed), prompt
         if sys.stdin is None:
             raise UsageError("standard input is closed, so there is nothing to read")
         self._at_terminal = sys.stdin.isatty()
         self._interactive = self._at_terminal and prompt is None
-        self._transcript = Transcript(sys.stderr)
+        self._has_files = bool(file_tools)
+        self._read_only = {tool.name for tool in file_tools if tool.read_only}
+        self._transcript = Transcript(sys.stderr, {it.name for it in file_tools} - self._read_only)
         self._typed, self._lines = trio.open_memory_channel[str](_LINES_AHEAD)
         self._typed_early: deque[str] = deque()
         self._stop_turn: Callable[[], None] | None = None
-        self._code = 0
+        self._code, self._spent = 0, 0.0
 
     async def run(self, agent: Agent) -> int:
         """Talk until the input ends, and return the exit code."""
@@ -58,7 +85,8 @@ class Chat:
         stdin = await trio.to_thread.run_sync(_own_stdin, abandon_on_cancel=True)
         # Text that is piped after a prompt is one piece, and a thread for each line is slow.
         read = stdin.readline if self._prompt is None or self._at_terminal else stdin.read
-        with self._typed:
+        # A terminal that has gone fails a read, and the SIGHUP that comes with it ends the chat.
+        with self._typed, suppress(*[OSError] * self._at_terminal):
             while text := await trio.to_thread.run_sync(read, abandon_on_cancel=True):
                 await self._typed.send(text)
 
@@ -83,48 +111,89 @@ class Chat:
             return None
 
     async def _converse(self, agent: Agent) -> None:
+        rewinder = Rewinder(agent, self._conversation, self._transcript)
+        await rewinder.recover()
+        await rewinder.catch_up()
         if self._prompt is not None:
-            piped = "" if self._at_terminal else "".join([line async for line in self._lines])
+            if self._at_terminal or self._command(self._prompt):
+                return await self._answer(agent, rewinder, self._prompt)
+            piped = "".join([line async for line in self._lines])
             return await self._turn(agent, f"{self._prompt}\n\n{piped}".strip())
         if self._interactive:
             if earlier := await agent.store.read(self._conversation):
                 _say(f"Going on with {self._conversation}, which has {len(earlier)} messages.\n")
             _say(f"{_HELP}\n")
-        while self._interactive or self._code in (0, NOT_APPROVED):
+        while self._interactive or self._code in (0, NOT_APPROVED, NOT_COMPLETED):
             if self._interactive:
                 _say("\n> ")
             line = self._typed_early.popleft() if self._typed_early else await self._next_line()
             if line is None:
                 return _say("\n" if self._interactive else "")
-            # Piped text is data: a line of it must not be able to delete a saved conversation.
-            match line.strip() if self._interactive else None:
-                case "/exit" | "/quit":
-                    return
-                case "/help":
-                    _say(f"{_HELP}\n")
-                case "/clear":
-                    await agent.store.delete(self._conversation)
-                case _ if line.strip():
-                    await self._turn(agent, line.strip())
+            if self._command(line) in ("/exit", "/quit"):
+                return
+            await self._answer(agent, rewinder, line)
+
+    def _command(self, line: str) -> str | None:
+        """Piped text is data: a line of it must not be able to delete a saved conversation.
+
+        With `--files` it directs the changes to a folder anyway, so it may also take them back.
+        """
+        words = " ".join(line.split()) if line.lstrip().startswith("/") else None
+        return words if self._interactive or (self._has_files and words in _UNDO) else None
+
+    async def _answer(self, agent: Agent, rewinder: Rewinder, line: str) -> None:
+        match command := self._command(line):
+            case "/help":
+                _say(f"{_HELP}\n")
+            case "/clear":
+                await agent.store.delete(self._conversation)
+                await rewinder.catch_up()
+            case "/undo" | "/undo force":
+                try:
+                    await rewinder.undo(force=command != "/undo")
+                except TrioAgentsError as error:
+                    self._report(error)
+            case str() if command.lower().startswith("/undo"):
+                _say("Type /undo, or /undo force. The model cannot take a turn back.\n")
+            case _ if line.strip():
+                await self._turn(agent, line.strip())
+                if self._prompt is None:
+                    await rewinder.catch_up()
 
     async def _turn(self, agent: Agent, prompt: str) -> None:
         stream = agent.stream(prompt, conversation=self._conversation)
-        self._stop_turn, failure = stream.cancel, None
+        self._stop_turn, failure, usage = stream.cancel, None, Usage()
         try:
             async with stream:
                 async for event in stream:
                     self._transcript.show(event)
+                    if isinstance(event, events.IntermediateResponse):
+                        usage += event.response.usage  # All that is known if it is stopped.
         except TrioAgentsError as error:
             failure = error
-        self._stop_turn = None
-        self._transcript.end_line()
-        if not stream.committed:
-            self._transcript.note_what_stands(stream.messages)
+        finally:
+            self._stop_turn = None
+            self._transcript.end_line()
+            if not stream.committed:
+                self._transcript.note_what_is_left(stream.messages, self._read_only)
+        ended = stream.result if stream.committed else failure and outcome_of(failure)
+        self._note_cost((ended.usage if ended else usage).cost)
         if failure is not None:
             if isinstance(failure, ContextLengthError) and self._interactive:
                 failure.add_note("(/clear starts again.)")
-            if (code := report(failure)) == NOT_UNDONE or not self._interactive:
-                self._code = code
+            self._report(failure)
+
+    def _note_cost(self, cost: float | None) -> None:
+        if cost is not None:
+            in_all = f", and {dollars(self._spent + cost)} in this chat" if self._spent else ""
+            self._spent += cost
+            self._transcript.note("cost", dollars(cost) + in_all)
+
+    def _report(self, failure: TrioAgentsError) -> None:
+        if trio.current_effective_deadline() == -math.inf:
+            raise failure  # A signal is ending the chat, and must not hide it from the exit code.
+        if (code := report(failure)) == NOT_UNDONE or not self._interactive:
+            self._code = code
 
     async def approve(self, request: ApprovalRequest) -> Allow | Deny:
         """Asks at the terminal. With none, only the allowed tools run."""

@@ -3,41 +3,50 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, TextIO
 
 from .._vocabulary import events
-from .._vocabulary.messages import Message, ToolCall, ToolResultMessage
-from ._terminal import EscapeFilter, one_line
+from .._vocabulary.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+from ._terminal import EscapeFilter, one_line, rows_taken, spelled_out
 
-_COLOURS = {"run": 36, "done": 32, "committed": 32, "failed": 31, "stop": 33, "undone": 35}
+_COLOURS = {"run": 36, "done": 32, "failed": 31, "stop": 33, "undone": 35}
+_COLOURS |= dict.fromkeys(["committed", "sent"], _COLOURS["done"])
+_DIFF_COLOURS = {"+": 32, "-": 31, "@": 36}
 _DIM = 2
 _MAX_RESULT = 200
+# The arguments of the file tools that a diff shows better.
+_IN_THE_DIFF = ("text", "old", "new")
 
 
-def written(call: ToolCall) -> str:
-    """A call with all its arguments. What would not show in a terminal is spelled out."""
+def written(call: ToolCall, without: Collection[str] = ()) -> str:
+    """A call with its arguments. What would not show in a terminal is spelled out."""
     arguments = [
         f"{name}={json.dumps(value, ensure_ascii=False)}"
         for name, value in (call.arguments or {}).items()
+        if name not in without
     ]
-    text = f"{call.name}({', '.join(arguments)})"
-    return "".join([char if char.isprintable() else ascii(char)[1:-1] for char in text])
+    return spelled_out(f"{call.name}({', '.join(arguments)})")
 
 
-def _short(text: str) -> str:
+def short(text: str) -> str:
     line = one_line(text[: _MAX_RESULT * 10])
     return line if len(line) <= _MAX_RESULT else f"{line[:_MAX_RESULT]}..."
 
 
 class Transcript:
-    """Prints the model's text to stdout, and a line for each thing that happens to `notes`."""
+    """Prints the model's text to stdout, and a line for each thing that happens to `notes`.
 
-    def __init__(self, notes: TextIO) -> None:
-        self._notes = notes
+    `with_diffs` names the tools whose progress is a diff.
+    """
+
+    def __init__(self, notes: TextIO, with_diffs: Collection[str] = ()) -> None:
+        self._notes, self._with_diffs = notes, with_diffs
         self._colour = notes.isatty() and not os.environ.get("NO_COLOR")
         self._filter = EscapeFilter()
         self._in_line = False
+        self._last_printed: list[str] = []  # The round's text, since the last note.
+        self._undone: set[str] = set()
 
     def show(self, event: events.Event[Any]) -> None:
         match event:
@@ -45,38 +54,70 @@ class Transcript:
                 if text := self._filter(piece):
                     print(text, end="", flush=True)
                     self._in_line = not text.endswith("\n")
+                    self._last_printed.append(text)
+            case events.RoundRestarted():
+                self._erase_text()
+                self.note("again", "the model is asked again, and what it had said is dropped")
             case events.BeforeToolExecution(call):
-                self.note("run", written(call))
+                self.note_call("run", call)
+            case events.ToolProgress(call, progress) if call.name in self._with_diffs:
+                self._show_diff(progress)
             case events.ToolProgress(call, progress):
-                self.note("progress", f"{call.name}: {_short(str(progress))}")
+                self.note("progress", f"{call.name}: {short(str(progress))}")
             case events.AfterToolExecution(execution):
                 label = "done" if execution.message.status == "ok" else "failed"
-                self.note(label, _short(f"{execution.name}: {execution.message.text}"))
+                self.note(label, short(f"{execution.name}: {execution.message.text}"))
             case events.ToolCompensated(call):
-                self.note("undone", written(call))
+                self._undone.add(call.id)
+                self.note_call("undone", call)
             case events.RetrievedContents(contents):
                 for source in dict.fromkeys([c.source for c in contents if c.source]):
                     self.note("source", one_line(source))
             case events.IntermediateResponse() | events.FinalResponse():
                 self.end_line()
 
-    def note_what_stands(self, messages: Sequence[Message]) -> None:
-        """After a turn that did not commit, name the tools that nothing could undo."""
+    def _show_diff(self, diff: str) -> None:
+        for line in diff.split("\n"):
+            shown = "\t".join(map(spelled_out, line.split("\t")))
+            self.note("", self._coloured(shown, _DIFF_COLOURS.get(line[:1], 0)))
+
+    def _erase_text(self) -> None:
+        """A pipe cannot take text back, nor can a terminal what has scrolled off it."""
+        if self._last_printed and sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+            columns = os.get_terminal_size(sys.stdout.fileno()).columns or 80
+            rows_up = rows_taken("".join(self._last_printed), columns) - 1
+            print("\r", f"\x1b[{rows_up}A" if rows_up else "", "\x1b[J", sep="", end="", flush=True)
+            self._in_line = False
+
+    def note_what_is_left(self, messages: Sequence[Message], read_only: Collection[str]) -> None:
+        """After a turn that did not commit, say what became of each tool, unless an event has."""
+        calls: dict[str, ToolCall] = {}
         for message in messages:
-            if isinstance(message, ToolResultMessage) and message.status == "ok":
+            if isinstance(message, AssistantMessage):
+                calls |= {call.id: call for call in message.tool_calls}
+            elif not isinstance(message, ToolResultMessage) or message.name in read_only:
+                continue
+            elif message.status == "undone" and message.call_id not in self._undone:
+                self.note_call("undone", calls[message.call_id])
+            elif message.status == "ok":
                 self.note("stands", f"{message.name} ran, and has no undo")
-            elif isinstance(message, ToolResultMessage) and message.status == "interrupted":
+            elif message.status == "interrupted":
                 self.note("stopped", one_line(f"{message.name}: {message.text}"))
+        self._undone.clear()
+
+    def note_call(self, label: str, call: ToolCall) -> None:
+        self.note(label, written(call, _IN_THE_DIFF if call.name in self._with_diffs else ()))
 
     def note(self, label: str, text: str) -> None:
         self.end_line()
-        label_shown = f"{label:>10}"
-        if self._colour:
-            label_shown = f"\x1b[{_COLOURS.get(label, _DIM)}m{label_shown}\x1b[0m"
+        label_shown = self._coloured(f"{label:>10}", _COLOURS.get(label, _DIM))
         print(f"{label_shown}  {text}", file=self._notes, flush=True)
 
+    def _coloured(self, text: str, colour: int) -> str:
+        return f"\x1b[{colour}m{text}\x1b[0m" if self._colour and colour else text
+
     def end_line(self, *, anyway: bool = False) -> None:
-        self._filter = EscapeFilter()
+        self._filter, self._last_printed = EscapeFilter(), []
         if self._in_line:
             self._in_line = False
             print(file=sys.stdout, flush=True)

@@ -22,6 +22,9 @@ from ._reading import Reader
 
 T = TypeVar("T")
 
+HIDDEN = (".git",)  # A change to its hooks or its settings would run as a program.
+MAX_CHARACTERS = 50_000
+
 # Not Trio's own limiter, whose threads may all be waiting for the calls that use these tools.
 _threads = PerRun(partial(trio.CapacityLimiter, 40))
 
@@ -54,10 +57,10 @@ class FileTools:
         *,
         read_only: bool = False,
         approval: Approval = False,
-        hide: Iterable[str] = (".git",),
+        hide: Iterable[str] = HIDDEN,
         prefix: str = "",
         code_page: str | None = None,
-        max_characters: int = 50_000,
+        max_characters: int = MAX_CHARACTERS,
         max_bytes: int = 32 * 1024 * 1024,
         rewind_for: float | None = 30 * 86_400.0,
     ) -> None:
