@@ -72,7 +72,7 @@ def random_rounds(seed, count=5):
         return choose(
             [
                 writing(path, text),
-                tool_call("edit_file", path=path, old="one", new=f"{text} one", replace_all=True),
+                tool_call("edit_file", path=path, old="one", new=f"{text} one", all_matches=True),
                 tool_call("move_file", source=path, destination=choose(PATHS)),
                 tool_call("delete_file", path=path),
             ]

@@ -37,9 +37,22 @@ async def test_a_file_keeps_its_encoding_line_ends_and_mode(root, encoding, mark
 
 async def test_an_edit_leaves_mixed_line_ends_and_stray_bytes(root, files):
     (root / "a").write_bytes(b"\x81\r\nx\ny\rz\r\nx\r\n\x8d")
-    answer = await use(files.edit_file, path="a", old="\nx", new="\n1\n2", replace_all=True)
+    answer = await use(files.edit_file, path="a", old="\nx", new="\n1\n2", all_matches=True)
     assert answer == "Edited a in 2 places."
     assert (root / "a").read_bytes() == b"\x81\r\n1\r\n2\ny\rz\r\n1\r\n2\r\n\x8d"
+
+
+async def test_a_write_leaves_the_mixed_ends_of_the_lines_that_stay(root, files):
+    (root / "a").write_bytes(b"a\r\n\nb\r\n\r\nc\n")
+    await use(files.write_file, path="a", text="new\na\n\nb\n\nc\nlast")
+    assert (root / "a").read_bytes() == b"new\r\na\r\n\nb\r\n\r\nc\nlast"
+
+
+async def test_an_accent_is_found_however_it_is_composed(root, files):
+    (root / "a").write_bytes("cafe\u0301 cre\u0300me".encode())
+    assert (await use(files.search_files, text="caf\xe9")).startswith("a:1:")
+    await use(files.edit_file, path="a", old="caf\xe9", new="tea")
+    assert (root / "a").read_bytes() == "tea cre\u0300me".encode()
 
 
 async def test_a_code_page_is_never_guessed_in_silence(root, files):
@@ -137,7 +150,7 @@ async def test_of_a_huge_file_only_the_start_is_read_and_it_can_only_be_moved(ro
         (files.edit_file, {"path": "a", "old": "\xe9", "new": ""}),
         (files.delete_file, {"path": "a"}),
         (files.write_file, {"path": "n", "text": "x" * 102}),
-        (files.edit_file, {"path": "b", "old": "x", "new": "xyz", "replace_all": True}),
+        (files.edit_file, {"path": "b", "old": "x", "new": "xyz", "all_matches": True}),
     ]:
         with pytest.raises(VisibleToolError, match="too large"):
             await use(tool, **arguments)

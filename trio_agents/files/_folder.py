@@ -6,6 +6,7 @@ time, following no link, so a link that appears in between is an error and not a
 
 import os
 import re
+import sys
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -48,12 +49,7 @@ class Folder:
 
     def resolve(self, path: str, *, follow: bool = True) -> Names:
         """Unless it is to `follow` it, a link at the end of the path stands for itself."""
-        if re.search("[\x00\ud800-\udfff]", path[:MAX_PATH]):
-            raise VisibleToolError("A path cannot hold a NUL, or half a character.")
-        if len(path) > MAX_PATH or max(map(len, os.fsencode(path).split(b"/"))) > MAX_NAME:
-            raise VisibleToolError(
-                f"A path may have {MAX_PATH} characters at most, and a name {MAX_NAME} bytes."
-            )
+        _check_spelling(path)
         whole = self.root / path
         if follow or whole.name == "..":
             real = Path(os.path.realpath(whole))
@@ -113,6 +109,19 @@ class Folder:
             for name, kind in sorted(kinds.items())
             if not self._is_hidden(name) and _shared_memory_of(name) not in kinds
         ]
+
+
+def _check_spelling(path: str) -> None:
+    try:
+        spelled = path.encode(sys.getfilesystemencoding())
+    except UnicodeEncodeError as error:
+        raise VisibleToolError(f"A path cannot hold {path[error.start]!a} here.") from None
+    if b"\x00" in spelled:
+        raise VisibleToolError("A path cannot hold a NUL.")
+    if len(path) > MAX_PATH or max(map(len, spelled.split(b"/"))) > MAX_NAME:
+        raise VisibleToolError(
+            f"A path may have {MAX_PATH} characters at most, and a name {MAX_NAME} bytes."
+        )
 
 
 def _shared_memory_of(name: str) -> str:

@@ -45,22 +45,22 @@ class Planner:
             answer += f" It is now in UTF-8, as {file.encoding} cannot hold this text."
         return self._replace(answer, names, before, Entry("file", data))
 
-    def edit(self, path: str, old: str, new: str, replace_all: bool) -> Change:
+    def edit(self, path: str, old: str, new: str, all_matches: bool) -> Change:
         if not (old := old.replace("\r\n", "\n")):
             raise VisibleToolError("old is empty. Give the text that is to be replaced.")
         _require_unicode(new)
         before = self._reader.find(names := self._folder.resolve(path))
         file = self._reader.text_of(names, before)
         self._require_small(names, len(before.data) + before.unread)
-        if not (count := file.text.count(old)):
+        if not (count := file.text.count(old := file.spelling_of(old))):
             raise VisibleToolError(
                 f"{shown(names)} does not have that text. Read it, and give old exactly as it "
                 "stands there, spaces too."
             )
-        if count > 1 and not replace_all:
+        if count > 1 and not all_matches:
             raise VisibleToolError(
                 f"{shown(names)} has that text {count} times. Give more of what is around it, or "
-                "pass replace_all=true."
+                "pass all_matches=true."
             )
         self._require_small(names, count * len(new))  # Before so much is built.
         try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
+from unicodedata import normalize
 
 import trio
 from attrs import frozen
@@ -69,7 +70,7 @@ class Reader:
             raise VisibleToolError("The text to search for is empty.")
         found = self._matching(self.folder.resolve(path), pattern)
         files = (names for names, kind in found if kind == "file")
-        wanted = unix_line_ends(text).lower()
+        wanted = _folded(unix_line_ends(text))
         kept, notes = self._capped(line for it in files for line in self._search(it, wanted))
         return "\n".join(kept + notes) or "No file has that text."
 
@@ -80,11 +81,11 @@ class Reader:
             yield start, entry.kind
             return
         # Here `*` crosses folders already, and `**/` must match none as well.
-        pattern = pattern.lower().removeprefix("./").replace("**/", "*") or "*"
+        pattern = _folded(pattern).removeprefix("./").replace("**/", "*") or "*"
         for names, kind in self.folder.walk(start):
             trio.from_thread.check_cancelled()
             spellings = names[-1], "/".join(names[len(start) :]), "/".join(names)
-            if any(fnmatchcase(it.lower(), pattern) for it in spellings):
+            if any(fnmatchcase(_folded(it), pattern) for it in spellings):
                 yield names, kind
 
     def _search(self, names: Names, wanted: str) -> Iterator[str]:
@@ -122,9 +123,13 @@ def _after_lines(text: str, start: int, count: int) -> int:
     return start
 
 
+def _folded(text: str) -> str:
+    return normalize("NFC", text.lower())
+
+
 def _occurrences(text: str, wanted: str) -> Iterator[tuple[int, str]]:
     """The number of each line where `wanted` begins, in any case, and the text around it."""
-    if wanted not in (lower := text.lower()):
+    if wanted not in (lower := _folded(text)):
         return
     lines, number, start = text.split("\n"), 0, 0
     while start < len(lower) and (at := lower.find(wanted, start)) >= 0:

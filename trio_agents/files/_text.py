@@ -4,12 +4,16 @@ import codecs
 import json
 import re
 from bisect import bisect_left
+from collections import defaultdict
 from contextlib import suppress
+from functools import cached_property
 from typing import Self
+from unicodedata import normalize
 
 from attrs import frozen
 
 DEFAULT_CODE_PAGE = "cp1252"
+_LINE = re.compile(r"^.*\n", re.MULTILINE)
 _MARK = "\ufeff"
 # The mark of UTF-32-LE begins with that of UTF-16-LE, so it comes first.
 _UNICODE = ("utf-8", "utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
@@ -47,10 +51,11 @@ class TextFile:
     def is_unicode(self) -> bool:
         return self.encoding in _UNICODE
 
-    @property
+    @cached_property
     def text(self) -> str:
         """Of the same length as `raw` would be with Unix line ends."""
-        return re.sub("[\udc80-\udcff]", "\ufffd", unix_line_ends(self.raw))
+        text = unix_line_ends(self.raw)
+        return text if text.isascii() else re.sub("[\udc80-\udcff]", "\ufffd", text)
 
     def _with_own_line_ends(self, text: str) -> str:
         """Those that the file has most of."""
@@ -65,7 +70,19 @@ class TextFile:
 
     def rewritten(self, text: str) -> bytes:
         """With this as all its text. Raises `UnicodeEncodeError`."""
-        return self._encode(self._with_own_line_ends(text.removeprefix(self.mark)))
+        raw = self._with_own_line_ends(text.removeprefix(self.mark))
+        if 0 < self.raw.count("\r\n") < self.raw.count("\n"):
+            # Its line ends are mixed, so each line that it had before keeps its own.
+            had = defaultdict[str, list[str]](list)
+            for line in reversed(_LINE.findall(self.raw)):
+                had[unix_line_ends(line)].append(line)
+            raw = _LINE.sub(lambda it: (had[unix_line_ends(it[0])] or [it[0]]).pop(), raw)
+        return self._encode(raw)
+
+    def spelling_of(self, text: str) -> str:
+        """An accent may be a character of its own or part of a letter, and they look the same."""
+        spellings = text, normalize("NFC", text), normalize("NFD", text)
+        return next((it for it in spellings if it in self.text), text)
 
     def in_utf_8(self) -> "TextFile":
         return TextFile(self.raw)

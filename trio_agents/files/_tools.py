@@ -157,7 +157,7 @@ class _Work:
         return await self._read(path, partial(self._reader.search, text, path, pattern))
 
     async def write_file(self, path: str, text: str, context: ToolContext) -> str:
-        """Create a file, or replace all of its text.
+        """Create or overwrite a file.
 
         Args:
             path: Relative to the folder. Missing folders are created.
@@ -165,14 +165,14 @@ class _Work:
         return await self._change(path, partial(self._planner.write, path, text), context)
 
     async def edit_file(
-        self, path: str, old: str, new: str, context: ToolContext, replace_all: bool = False
+        self, path: str, old: str, new: str, context: ToolContext, all_matches: bool = False
     ) -> str:
         """Replace a piece of a file's text.
 
         Args:
-            old: Exactly as it is in the file. It must be there only once, unless replace_all.
+            old: Exactly as it is in the file. It must be there only once, unless all_matches.
         """
-        plan = partial(self._planner.edit, path, old, new, replace_all)
+        plan = partial(self._planner.edit, path, old, new, all_matches)
         return await self._change(path, plan, context)
 
     async def move_file(self, source: str, destination: str, context: ToolContext) -> str:
