@@ -36,7 +36,12 @@ def test_the_scripted_demo_commits_and_then_undoes(capsys):
     assert "scripted" in err
     assert "committed" in first and "undone" not in first
     assert 'undone  book_flight(destination="Lisbon")' in second
-    assert second.splitlines()[-1].endswith("  flight to Munich; hotel in Munich for 2 nights")
+    assert first.index("emails  none") < first.index("is on its way") < first.index("sent  ")
+    assert 'undone  send_email(to="ada@example.com", subject="Trip to Lisbon")' in second
+    assert [line.strip() for line in second.splitlines()[-2:]] == [
+        "bookings  flight to Munich",
+        "emails  'Trip to Munich' to ada@example.com",
+    ]
 
 
 @pytest.mark.parametrize(
