@@ -9,9 +9,10 @@ import sys
 import pytest
 
 from tests.cli.support import ROOT, at_terminal, script
-from trio_agents import Agent, rag, tool
-from trio_agents.cli import _mcp_options, main
+from trio_agents import Agent, Usage, rag, tool
+from trio_agents.cli import _mcp_options, _models, main
 from trio_agents.cli._chat import Chat
+from trio_agents.deltas import Finish
 from trio_agents.testing import ScriptedModel, cancellation_sweep
 
 AIRLINE = [sys.executable, str(ROOT / "tests/mcp/airline.py")]
@@ -60,7 +61,7 @@ def test_a_window_drops_old_turns(chat):
     assert chat("--window", "1", piped=b"one\ntwo\n")[1] == "heard ['one']\nheard ['two']\n"
 
 
-def test_documents_reach_the_model_and_are_named(chat, monkeypatch, tmp_path):
+def test_documents_reach_the_model_and_are_named(chat, monkeypatch, tmp_path, capsys):
     for module in ("numpy", "semantic_text_splitter", "chardet", "tqdm"):
         pytest.importorskip(module)
     from tests.rag.helpers import WordEmbedder
@@ -73,6 +74,9 @@ def test_documents_reach_the_model_and_are_named(chat, monkeypatch, tmp_path):
     assert main(["ingest", str(notes.parent), "--db", index]) == 0
     code, out, err = chat("--db", index, "What is the wifi password?")
     assert code == 0 and "marzipan" in out and "source" in err and "notes.txt" in err
+    monkeypatch.setattr(_models, "_echo", lambda _: ["ok", Usage(9, 1, cost=0.5), Finish()])
+    assert main(["ask", "wifi", "--db", index, "--model", "scripted"]) == 0
+    assert capsys.readouterr().err.endswith("cost  $0.5000 for 9 tokens in and 1 out\n")
 
 
 def test_in_a_pipe_only_allowed_tools_run(chat, airline):

@@ -33,7 +33,10 @@ def test_cost_is_shown_where_it_is_known(chat, monkeypatch):
     monkeypatch.setattr(_models, "_echo", lambda _: ["ok", Usage(9, 1, cost=next(costs)), Finish()])
     code, out, err = chat(piped=b"one\ntwo\n")
     assert (code, out) == (0, "ok\nok\n")
-    assert err.endswith("cost  $0.000012\n      cost  $0.2500, and $0.2500 in this chat\n")
+    assert [line.strip() for line in err.splitlines()[1:]] == [
+        "cost  $0.000012 for 9 tokens in and 1 out",
+        "cost  $0.2500 for 9 tokens in and 1 out; $0.2500 so far",
+    ]
 
 
 def test_a_failed_turn_has_its_cost_too(converse, bank):

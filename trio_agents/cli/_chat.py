@@ -28,7 +28,6 @@ from .. import (
 )
 from ._failures import INTERRUPTED, NOT_APPROVED, NOT_COMPLETED, NOT_UNDONE, report
 from ._rewinding import Rewinder
-from ._terminal import dollars
 from ._transcript import Transcript, written
 
 _HELP = (
@@ -69,7 +68,7 @@ class Chat:
         self._typed, self._lines = trio.open_memory_channel[str](_LINES_AHEAD)
         self._typed_early: deque[str] = deque()
         self._stop_turn: Callable[[], None] | None = None
-        self._code, self._spent = 0, 0.0
+        self._code = 0
 
     async def run(self, agent: Agent) -> int:
         """Talk until the input ends, and return the exit code."""
@@ -177,17 +176,11 @@ class Chat:
             if not stream.committed:
                 self._transcript.note_what_is_left(stream.messages, self._read_only)
         ended = stream.result if stream.committed else failure and outcome_of(failure)
-        self._note_cost((ended.usage if ended else usage).cost)
+        self._transcript.note_cost(ended.usage if ended else usage)
         if failure is not None:
             if isinstance(failure, ContextLengthError) and self._interactive:
                 failure.add_note("(/clear starts again.)")
             self._report(failure)
-
-    def _note_cost(self, cost: float | None) -> None:
-        if cost is not None:
-            in_all = f", and {dollars(self._spent + cost)} in this chat" if self._spent else ""
-            self._spent += cost
-            self._transcript.note("cost", dollars(cost) + in_all)
 
     def _report(self, failure: TrioAgentsError) -> None:
         if trio.current_effective_deadline() == -math.inf:

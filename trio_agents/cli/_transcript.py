@@ -8,8 +8,9 @@ from typing import Any, TextIO
 
 from .._vocabulary import events
 from .._vocabulary.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
+from .._vocabulary.requests import Usage
 from ..rag._injection import short_names
-from ._terminal import EscapeFilter, one_line, rows_taken, spelled_out
+from ._terminal import EscapeFilter, dollars, one_line, rows_taken, spelled_out
 
 _COLOURS = {"run": 36, "done": 32, "failed": 31, "stop": 33, "undone": 35}
 _COLOURS |= dict.fromkeys(["committed", "sent"], _COLOURS["done"])
@@ -48,6 +49,7 @@ class Transcript:
         self._in_line = False
         self._last_printed: list[str] = []  # The round's text, since the last note.
         self._undone: set[str] = set()
+        self._spent = 0.0
 
     def show(self, event: events.Event[Any]) -> None:
         match event:
@@ -108,6 +110,14 @@ class Transcript:
             elif message.status == "interrupted":
                 self.note("stopped", one_line(f"{message.name}: {message.text}"))
         self._undone.clear()
+
+    def note_cost(self, usage: Usage) -> None:
+        """Of one call, if its price is known."""
+        if (cost := usage.cost) is not None:
+            tokens = f"{usage.input_tokens:,} tokens in and {usage.output_tokens:,} out"
+            in_all = f"; {dollars(self._spent + cost)} so far" if self._spent else ""
+            self._spent += cost
+            self.note("cost", f"{dollars(cost)} for {tokens}{in_all}")
 
     def note_call(self, label: str, call: ToolCall) -> None:
         self.note(label, written(call, _IN_THE_DIFF if call.name in self._with_diffs else ()))

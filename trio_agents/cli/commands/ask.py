@@ -1,14 +1,15 @@
 """Answer a question from an index, and name the sources that the answer cites."""
 
 import argparse
-
-import trio
+import sys
 
 from ..._front.agent import Agent
 from ..._vocabulary.errors import StoreError
 from ..._vocabulary.requests import ModelSettings
 from .._models import add_model_arguments, chosen_model
+from .._running import run_async
 from .._terminal import EscapeFilter
+from .._transcript import Transcript
 from ._knowledge import add_search_arguments, chosen_index, chosen_retrieval, citation, folder_names
 
 
@@ -42,8 +43,10 @@ async def _ask(args: argparse.Namespace) -> None:
         print("\nNo passage was found, so this answer has no sources.")
     elif not result.cited:
         print("\nThe answer cites none of the passages that were found; search shows them.")
+    sys.stdout.flush()
+    Transcript(sys.stderr).note_cost(result.usage)
 
 
 def run(args: argparse.Namespace) -> int:
-    trio.run(_ask, args)
+    run_async(_ask, args)
     return 0

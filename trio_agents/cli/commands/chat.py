@@ -1,7 +1,8 @@
-"""Chat with a model, MCP servers' tools and your documents.
+"""Chat with a model, a folder's files, MCP servers' tools and your documents.
 
-Ctrl-C stops a turn and undoes it, and the chat goes on. In a pipe each line is a turn; with a
-PROMPT there is one turn, and piped text is added to it. Only answers go to stdout.
+Ctrl-C stops a turn and undoes it, and the chat goes on. /undo takes back the last turn. In a pipe
+each line is a turn; with a PROMPT there is one turn, and piped text is added to it. Only answers
+go to stdout.
 """
 
 import argparse
@@ -9,13 +10,13 @@ import os
 from contextlib import AsyncExitStack
 from pathlib import Path
 
-import trio
-
 from ... import Agent, Limits, UsageError, rag, stores
 from ...memory import TokenWindow
 from .._chat import Chat
+from .._file_options import add_file_arguments, chosen_file_tools
 from .._mcp_options import add_mcp_arguments, chosen_servers
 from .._models import add_model_arguments, chosen_model, is_local
+from .._running import run_async
 from ._knowledge import add_filter_argument, add_index_arguments, chosen_filter, chosen_index
 
 # Half the local model's context. Tools and the answer need the rest.
@@ -39,6 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="requests to the model in one turn (default: %(default)s)",
     )
+    add_file_arguments(parser)
     add_mcp_arguments(parser)
     parser.add_argument(
         "--allow",
@@ -71,11 +73,12 @@ def _store(args: argparse.Namespace) -> "stores.MemoryStore | stores.SQLiteStore
 
 
 async def _chat(args: argparse.Namespace) -> int:
-    chat = Chat(args.conversation or "chat", args.allow, args.prompt)
     store, tokens = _store(args), args.window
     if tokens is None and is_local(args):
         tokens = LOCAL_WINDOW
     window = None if tokens is None else TokenWindow(tokens)
+    file_tools = await chosen_file_tools(args, tokens)
+    chat = Chat(args.conversation or "chat", args.allow, args.prompt, file_tools)
     limits = Limits(rounds=args.rounds, tool_concurrency=1)  # One question at a time.
     async with AsyncExitStack() as stack:
         # The model is opened last, so that a mistake in an option does not wait for it to load.
@@ -89,7 +92,7 @@ async def _chat(args: argparse.Namespace) -> int:
         agent = Agent(
             await stack.enter_async_context(chosen_model(args)),
             system=args.system,
-            tools=servers,
+            tools=[*file_tools, *servers],
             store=store,
             window=window,
             retrieval=retrieval,
@@ -104,4 +107,4 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("the prompt or the conversation's name is empty")
     if args.where and args.db is None:
         raise UsageError("--where needs --db")
-    return trio.run(_chat, args)
+    return run_async(_chat, args)

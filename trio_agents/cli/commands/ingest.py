@@ -14,6 +14,7 @@ import trio
 from ... import rag
 from ..._vocabulary.errors import UsageError
 from ..._vocabulary.extras import needs_extra
+from .._running import run_async
 from .._terminal import one_line
 from ._knowledge import add_index_arguments, chosen_index, chosen_metadata
 
@@ -95,11 +96,11 @@ def run(args: argparse.Namespace) -> int:
                 "--remove takes out a whole folder, so it takes no pattern or metadata"
             )
         name = args.collection or os.path.realpath(os.path.expanduser(args.folder))
-        print(f"{trio.run(_remove, args, name)} removed")
+        print(f"{run_async(_remove, args, name)} removed")
         return 0
     if not os.path.isdir(os.path.expanduser(args.folder)):  # Before an empty index is made.
         raise NotADirectoryError(errno.ENOTDIR, "There is no such folder", args.folder)
-    report = trio.run(_ingest, args)
+    report = run_async(_ingest, args)
     for label, causes in (("Skipped", report.skipped), ("Note on", report.warnings)):
         for path, cause in sorted(causes.items()):
             print(one_line(f"{label} {path}: {cause}"), file=sys.stderr)

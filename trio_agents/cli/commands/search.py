@@ -4,8 +4,7 @@ import argparse
 import sys
 import textwrap
 
-import trio
-
+from .._running import run_async
 from .._terminal import strip_escapes
 from ._knowledge import add_search_arguments, chosen_index, chosen_retrieval, citation, folder_names
 
@@ -27,5 +26,5 @@ async def _search(args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    trio.run(_search, args)
+    run_async(_search, args)
     return 0
