@@ -11,6 +11,7 @@ from attrs import evolve
 from .._ledger import details, facts, history
 from .._ledger.entries import CallEntry
 from .._tools.context import LostDependencies
+from .._tools.toolbox import Toolbox, ToolSupply
 from .._vocabulary import errors
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import UserMessage
@@ -20,7 +21,7 @@ from ..stores._protocol import CallHeader, Change, StoredCall
 from . import answers, results
 from .call import Call
 from .idempotency import key_prefix
-from .journal import as_stored
+from .journal import ANY_AGENT, as_stored
 from .log import Log
 from .lookup import Lending, Lookup
 from .plan import Question
@@ -103,7 +104,7 @@ def _begin_afresh(
         background=question.on_accepted is not None and not question.attached,
         attached=question.attached,
     )
-    log.join(plan.store, plan.name)
+    log.join(plan.store, plan.name if call.is_outermost else ANY_AGENT)
     if claimed:
         log.journals[0].token, log.journals[0].tried = log.lease.token, True
     for fact in _still_standing(earlier) if earlier else ():
@@ -207,6 +208,7 @@ async def _resume(call: Call[Any], question: Question, found: Found) -> bool:
         )
     if dependencies is None:
         dependencies = call.invocation.dependencies
+    call.listed = await _list_tools(call, root, lookup, dependencies)
     await _check_code(found, lookup)
     bindings, stores = await lookup.bindings(call.observer), await lookup.stores()
     if not await log.claim(plan.store, found.header):
@@ -220,10 +222,29 @@ async def _resume(call: Call[Any], question: Question, found: Found) -> bool:
     return True
 
 
+async def _list_tools(
+    call: Call[Any], root: CallEntry, lookup: Lookup, dependencies: Any
+) -> dict[ToolSupply, Toolbox]:
+    """Those of the agent that has the call. A source that fails after the claim would undo it."""
+    began, seconds = root.began, call.limits.store_timeout
+    if (plan := next((it for it in await lookup.plans() if it.name == root.agent), None)) is None:
+        raise errors.UsageError(
+            f"call {began.id!r} stays as it is: no handoff leads to {root.agent}"
+        )
+    if plan.name != began.agent and began.dependencies == "none":
+        dependencies = plan.dependencies
+    invocation = evolve(
+        call.invocation, name=plan.name, dependencies=dependencies, metadata=began.metadata
+    )
+    with trio.move_on_after(seconds):
+        toolbox = await plan.tools.for_call(invocation) if plan.tools.varies else plan.tools.fixed
+        toolbox.check_dependencies(dependencies)
+        return {plan.tools: toolbox}
+    raise errors.ToolTimeoutError(f"the agent's tools were not listed in {seconds:g} s")
+
+
 async def _check_code(found: Found, lookup: Lookup) -> None:
-    ledger, missing = found.ledger, await lookup.missing()
-    names = {plan.name for plan in await lookup.plans()}
-    why = [] if ledger.root.agent in names else [f"no handoff leads to {ledger.root.agent}"]
+    ledger, missing, why = found.ledger, await lookup.missing(), list[str]()
     for run in ledger.waiting():
         outer = [ledger.run(run.key[:size]) for size in range(2, len(run.key), 3)]
         tools = [await lookup.tool(ledger.call_of(it), it) for it in outer]

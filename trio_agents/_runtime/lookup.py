@@ -1,7 +1,6 @@
 """Finds again the code and the dependencies that a stored call ran on."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import trio
@@ -59,28 +58,35 @@ async def reachable(plan: Plan, invocation: Invocation) -> list[Plan]:
 
 
 class Lookup:
-    """For one stored call. It asks tool sources and `dependencies_for` only as it has to."""
+    """For one stored call. It asks tool sources and `dependencies_for` only as it has to.
+
+    `failure` is what one of those has raised. It may pass, so the call is worth another look.
+    """
 
     def __init__(self, plan: Plan, found: Found, lending: Lending) -> None:
         self._plan, self._found, self._lending = plan, found, lending
         self._dependencies: dict[tuple[Key, str | None, Lender], Any] = {}
         self._listed: dict[tuple[Key, ToolSupply], Sequence[AnyTool]] = {}
-        self._plans: list[Plan] | None = None
-        self._failure: Exception | None = None
+        self._plans: list[Plan] = []
+        self.failure: Exception | None = None
 
     async def plans(self) -> list[Plan]:
-        """The agent, those that it uses or hands to, and then the others on its store object."""
-        if self._plans is None:
-            plans, extra = [self._plan], self._lending.tools
-            plans += [it.agent_plan for it in extra.fixed.by_name.values()] if extra else []
-            invocation = _invocation(self._found.ledger.root, self._lending.dependencies)
-            self._plans = plans = [plan for plan in plans if plan is not None]
-            for plan in plans:
-                near = [tool.agent_plan for tool in plan.tools.fixed.by_name.values()]
-                with suppress(Exception):  # Its tools then count as missing.
-                    near += await plan.handoffs(invocation) if plan.handoffs else ()
-                plans += [it for it in dict.fromkeys(near) if it is not None and it not in plans]
+        """The agent, and those that it is known to use or hand to."""
+        if not self._plans:
+            extra = self._lending.tools.fixed.by_name.values() if self._lending.tools else ()
+            await self._learn_of([self._plan, *[tool.agent_plan for tool in extra]])
         return self._plans
+
+    async def _learn_of(self, plans: list[Plan | None]) -> None:
+        invocation = _invocation(self._found.ledger.root, self._lending.dependencies)
+        for plan in plans:
+            if plan is not None and plan not in self._plans:
+                self._plans.append(plan)
+                plans += [tool.agent_plan for tool in plan.tools.fixed.by_name.values()]
+                try:
+                    plans += await plan.handoffs(invocation) if plan.handoffs else ()
+                except Exception as error:  # Their tools then count as missing.
+                    self.failure = error
 
     async def _named(self, name: str | None, call: CallEntry) -> list[Plan]:
         if not call.key and name == call.began.agent == self._plan.name:
@@ -120,8 +126,9 @@ class Lookup:
             record = evolve(self._found.record(), metadata=call.began.metadata)
             try:
                 return await maybe_await(rebuild(record))
-            except Exception:
+            except Exception as error:
                 logger.exception("dependencies_for failed for call %r", record.id)
+                self.failure = error
                 return None
         if not lending.asked:
             return None
@@ -141,27 +148,42 @@ class Lookup:
             same = _is_same(tool.compensator, compensator) and _is_same(tool.commit_action, action)
             return tool.name == name and same
 
-        supplies = [plan.tools for plan in (*await self._named(agent, call), *await self.plans())]
-        supplies = list(dict.fromkeys([*supplies, *filter(None, [self._lending.tools])]))
-        for supply in supplies:
+        for supply in await self._supplies(agent, call):
             if (tool := supply.fixed.by_name.get(name)) is not None and fits(tool):
                 return tool
         if compensator or action or not (run.message or run.stopped):
             lender = started.dependencies if started else call.began.dependencies
-            for supply in supplies:
-                if supply.varies and (
-                    tool := next(filter(fits, await self._list(supply, call, agent, lender)), None)
-                ):
+            around = await self._listed_around(run)
+            for supply in await self._supplies(agent, call):
+                if tool := next(filter(fits, await self._list(supply, call, agent, lender)), None):
                     return tool
+            if tool := next(filter(fits, around), None):
+                return tool
         wanted = f"the compensator {compensator}" if compensator else f"the commit action {action}"
-        why = f" ({self._failure!r})" if self._failure else ""
+        why = f" ({self.failure!r})" if self.failure else ""
         with_what = f" with {wanted}" if compensator or action else ""
         return f"the recovering agent has no tool {name}{with_what}{why}"
+
+    async def _supplies(self, agent: str | None, call: CallEntry) -> list[ToolSupply]:
+        supplies = [plan.tools for plan in (*await self._named(agent, call), *await self.plans())]
+        return list(dict.fromkeys([*supplies, *filter(None, [self._lending.tools])]))
+
+    async def _listed_around(self, run: RunEntry) -> list[AnyTool]:
+        """The tools of each call around its own, as that call had them. They lead to its agent."""
+        ledger, tools = self._found.ledger, list[AnyTool]()
+        for key in [run.key[:size] for size in range(2, len(run.key), 3)]:
+            call, started = ledger.calls[key[:-2]], ledger.run(key).started if key[-2] else None
+            it = started or call.began
+            for plan in await self._named(it.agent, call):
+                tools += await self._list(plan.tools, call, it.agent, it.dependencies)
+        return tools
 
     async def _list(
         self, supply: ToolSupply, call: CallEntry, agent: str | None, lender: Lender
     ) -> Sequence[AnyTool]:
-        """With the tools of the agents among them."""
+        """The agents among them are known from then on."""
+        if not supply.varies:
+            return list(supply.fixed.by_name.values())
         if (key := (call.key, supply)) not in self._listed:
             self._listed[key] = tools = list[AnyTool]()
             invocation = _invocation(call, await self.dependencies(call, agent, lender))
@@ -169,9 +191,8 @@ class Lookup:
                 with trio.fail_after(self._plan.limits.store_timeout):
                     tools += (await supply.for_call(invocation)).by_name.values()
             except Exception as error:
-                self._failure = error
-            for inner in [tool.agent_plan for tool in tools if tool.agent_plan is not None]:
-                tools += inner.tools.fixed.by_name.values()
+                self.failure = error
+            await self._learn_of([tool.agent_plan for tool in tools])
         return self._listed[key]
 
     async def missing(self) -> dict[Key, str]:

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextvars import ContextVar
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import trio
@@ -23,7 +23,7 @@ from .journal import ANY_AGENT
 from .lookup import Lending, Lookup
 from .outcome import leaves, one_error
 from .plan import Plan
-from .settling import can_be_undone, is_due
+from .settling import can_be_undone, is_due, recovering
 from .stored import Found, add_to_waiting, close_empty, pauses, record_of, state_of
 
 T = TypeVar("T")
@@ -32,8 +32,6 @@ CONCURRENT_RECOVERIES = 32
 _PAGE = 256
 # A record that has not changed, and with which nothing could be done, is left alone for so long.
 _LOOK_AGAIN_SECONDS = 60.0
-
-_recovering = ContextVar("trio_agents.recovering", default=False)
 
 
 @frozen
@@ -62,9 +60,9 @@ def needs_attention(record: CallRecord) -> bool:
 
 
 async def recover_if_due(plan: Plan) -> None:
-    """Before an agent's first call on a store, and when one of its waiting calls has expired."""
+    """Before an agent's first call on a store, and when a call has expired or been left open."""
     shared, kind = plan.shared, plan.kind
-    if shared.recovery_due.get(kind, 0) > time.time() or _recovering.get():
+    if shared.recovery_due.get(kind, 0) > time.time() or recovering.get():
         return
     waits = pauses()
     # Calls come from more than one Trio thread, so no Trio lock will do.
@@ -79,19 +77,29 @@ async def recover_if_due(plan: Plan) -> None:
 
 async def recover_conversation(plan: Plan, conversation: str) -> None:
     """Its holder has died. Store the turns of its dead calls, for the next turn to follow."""
-    if _recovering.get():  # A compensator's call would wait for itself.
+    if recovering.get():  # A compensator's call would wait for itself.
         return
-    plan.shared.recover_by(0)  # It may have died with other calls.
     store, recovery, waits = plan.store, Recovery(plan, Lending()), pauses()
-    await recovery.settle_all(await store.calls(("running", "undoing"), conversation=conversation))
-    with trio.move_on_after(plan.limits.wait_timeout):
-        while any(it.live for it in await store.calls(["undoing"], conversation=conversation)):  # noqa: ASYNC110
-            await trio.sleep(next(waits))
-    # What is left waits for a worker, or for code that is not here.
-    for header in await store.calls(("running", "undoing"), conversation=conversation):
-        found = await Found.load(store, header.id)
-        if found and found.ledger.calls and not found.header.live:
-            await add_to_waiting(store, found)
+    open_calls = partial(store.calls, ("running", "undoing"), conversation=conversation)
+    deadline = trio.current_time() + (seconds := plan.limits.wait_timeout)
+    while True:
+        headers = await open_calls()
+        # Other calls may have died with these, and fall due with them.
+        plan.shared.recover_by(min([it.expires for it in headers if not it.live], default=math.inf))
+        await recovery.settle_all(headers)
+        # What is left waits for a worker, or for code that is not here.
+        for header in await open_calls():
+            found = None if header.live else await Found.load(store, header.id)
+            if found and found.ledger.calls and found.state in ("dead", "resumable"):
+                await add_to_waiting(store, found)
+        if not any(it.live and it.state == "undoing" for it in await open_calls()):
+            return
+        if trio.current_time() > deadline:
+            raise errors.BusyError(
+                f"another worker has been undoing a call of conversation {conversation!r} for "
+                f"{seconds:g} s"
+            )
+        await trio.sleep(next(waits))
 
 
 class Recovery:
@@ -102,12 +110,18 @@ class Recovery:
         self._seen: dict[str, tuple[object, float, CallRecord]] = {}
 
     async def run(self) -> RecoveryReport:
-        await self._store.prune()
-        headers = await self._store.calls(OPEN_STATES)
-        report = await self.settle_all(headers)
-        due = min([it.expires or math.inf for it in report.waiting], default=math.inf)
-        self._plan.shared.recovery_due[self._plan.kind] = due
-        self._plan.shared.reported &= {header.id for header in headers}
+        shared = self._plan.shared
+        shared.recovery_due[self] = math.inf  # It is lowered by what falls due meanwhile.
+        try:
+            await self._store.prune()
+            leaving, headers = {*shared.leaving}, await self._store.calls(OPEN_STATES)
+            report = await self.settle_all(headers)
+        finally:
+            due = shared.recovery_due.pop(self)
+        shared.leaving -= leaving - {header.token for header in headers if header.live}
+        expiries = [it.expires or math.inf for it in report.waiting]
+        shared.recovery_due[self._plan.kind] = 0 if shared.leaving else min([due, *expiries])
+        shared.reported &= {header.id for header in headers}
         self._seen = {it.id: self._seen[it.id] for it in headers if it.id in self._seen}
         return report
 
@@ -134,9 +148,11 @@ class Recovery:
                 self._alert(record, error)
             records.extend(filter(None, [record]))
 
-        for start in range(0, len(changed), _PAGE):
-            calls = await self._store.load(changed[start : start + _PAGE])
-            await _for_each(iter(calls), settle, len(calls))
+        # Late results come first, so that no effect is undone both without its result and with it.
+        for is_late in (True, False):
+            ids = [id for id in changed if (late.MARK in id) is is_late]
+            for start in range(0, len(ids), _PAGE):
+                await _for_each(await self._store.load(ids[start : start + _PAGE]), settle)
         if undone := [record for record in records if record.state == "undone"]:
             logger.warning("undid %d calls that had died or expired", len(undone))
         return RecoveryReport(
@@ -158,17 +174,25 @@ class Recovery:
         if not ledger.calls:
             return found.record() if waits else await close_empty(self._store, found)
         if ledger.late is not None and not await self._hold_against_its_call(found):
+            self._look_again_soon()
             return None
         lookup = Lookup(self._plan, found, self._lending)
-        missing = await lookup.missing()
-        if not waits and (asked or await self._has_work(found, lookup, missing)):
-            return await self._take_over(found, lookup, asked, insist)
+        try:
+            missing = await lookup.missing()
+            if not waits and (asked or await self._has_work(found, lookup, missing)):
+                return await self._take_over(found, lookup, asked, insist)
+        finally:
+            if lookup.failure is not None:
+                self._look_again_soon()
         record = found.record(missing)
         version = found.header.token, found.state
         self._seen[record.id] = version, time.monotonic() + _LOOK_AGAIN_SECONDS, record
         if needs_attention(record):
             self._alert(record)
         return record
+
+    def _look_again_soon(self) -> None:
+        self._plan.shared.recover_by(time.time() + _LOOK_AGAIN_SECONDS)
 
     async def _has_work(self, found: Found, lookup: Lookup, missing: dict[Key, str]) -> bool:
         """Whether claiming it would change anything. It may be another agent's, of this name."""
@@ -195,7 +219,9 @@ class Recovery:
         async def work(call: Call[Any]) -> Any:
             log = call.log
             log.bindings, log.stores = await lookup.bindings(call.observer), await lookup.stores()
-            if await log.claim(self._store, header):
+            # From the claim on, the next turn of its conversation is to wait for it.
+            state = "undoing" if header.state == "running" else header.state
+            if await log.claim(self._store, evolve(header, state=state)):
                 log.take_over(self._store, found.call, found.ledger)
                 call.take_up(root)
                 for fact in asked:
@@ -212,7 +238,6 @@ class Recovery:
 
         async def live(_: object) -> None:
             current_frame.set(None)
-            _recovering.set(True)
             calls.append(
                 call := Call(
                     work,
@@ -226,9 +251,10 @@ class Recovery:
                 )
             )
             call.insist = insist
+            recovering.set(call.log)
             await call.live()
 
-        await _for_each(iter([None]), live, 1)  # In a task of its own, as `Call.live` must be.
+        await _for_each([None], live)  # In a task of its own, as `Call.live` must be.
         [call] = calls
         failures = [it for it in call.errors if not isinstance(it, errors.OnCommitError)]
         failure = one_error(failures, (), committed=False)
@@ -250,7 +276,7 @@ class Recovery:
         if (call := await Found.load(self._store, ledger.late.call_id)) is None:
             return True
         call.require_readable()
-        if late.must_wait(ledger, call.header, call.ledger):
+        if late.must_wait(ledger, call.state, call.ledger):
             return False
         twins = [(run, late.twin_of(run, call.ledger)) for run in ledger.to_undo()]
         news = [
@@ -266,7 +292,7 @@ class Recovery:
                 ledger.apply(facts.LeftStanding(run.key))  # The call answers for it.
         return True
 
-    def _log(self, record: CallRecord) -> bool:
+    def _log(self, record: CallRecord, error: Exception | None = None) -> bool:
         """Whether it is news in this process."""
         if record.id in (reported := self._plan.shared.reported):
             return False
@@ -277,12 +303,13 @@ class Recovery:
             "call %r is unsettled; see `trio-agents calls`: %s",
             record.id,
             "; ".join(why) or record.error,
+            exc_info=error,
         )
         return True
 
     def _alert(self, record: CallRecord, error: Exception | None = None) -> None:
         """Tell the log and the listeners, once, of a record with which nothing could be done."""
-        if self._log(record) and self._plan.hooks:
+        if self._log(record, error) and self._plan.hooks:
             invocation = Invocation(record.id, None, record.conversation, None, record.agent)
             observer = Observer(
                 evolve(invocation, metadata=record.metadata), self._plan.hooks, None
@@ -317,18 +344,18 @@ def still_unsettled(record: CallRecord, cause: Exception | None = None) -> error
     return error
 
 
-async def _for_each(items: Iterator[T], act: Callable[[T], Awaitable[None]], count: int) -> None:
+async def _for_each(items: Sequence[T], act: Callable[[T], Awaitable[None]]) -> None:
     """Several at once, so that they share flushes. One error comes out as itself."""
 
     async def work() -> None:
-        for item in items:
+        for item in left:
             await trio.lowlevel.checkpoint()
             await act(item)
 
-    failure = None
+    left, failure = iter(items), None
     try:
         async with trio.open_nursery() as nursery:
-            for _ in range(min(count, CONCURRENT_RECOVERIES)):
+            for _ in range(min(len(items), CONCURRENT_RECOVERIES)):
                 nursery.start_soon(work)
     except BaseExceptionGroup as group:
         failure = one_error(list(leaves(group)), (), committed=False)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal
 
@@ -24,6 +25,9 @@ from .outcome import interrupt_in
 from .threads import Thread, running_keys
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+
+# The log of the stored call that this task recovers, or inside whose recovery it runs.
+recovering: ContextVar[Log | None] = ContextVar("trio_agents.recovering", default=None)
 
 
 class _NotStarted(Exception):
@@ -116,9 +120,8 @@ class Settler:
 
     def _report(self, run: RunEntry, refusal: Exception | None) -> None:
         effect = self.log.unsettled[run.key] = unsettled(self.log, run, refusal)
-        failure = run.error
         self.log.refused |= {run.key} if refusal else set()
-        if refusal or failure is None or failure.live is not None:
+        if recovering.get() is not self.log:  # A recovery logs the record as a whole.
             logger.error("%s", effect)
 
     async def _prove_claim(self) -> Exception | None:

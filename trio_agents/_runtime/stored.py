@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self, final
 
+import trio
 from attrs import evolve, frozen
 
 from .._ledger import decisions, facts, records
@@ -176,5 +177,10 @@ async def close_empty(store: DurableStore, found: Found) -> CallRecord | None:
     header = evolve(
         found.header, state="undone", expires=time.time() + store.keep_results_for, due=None
     )
-    await log.write(store, Change(call=StoredCall(header), then="release"), None)
+    try:
+        await log.write(store, Change(call=StoredCall(header), then="release"), None)
+    except BaseException:
+        with trio.CancelScope(shield=True):
+            await store.write_later(log.lease, Change(release=header.id))
+        raise
     return record_of(header, found.ledger, "undone")
