@@ -219,10 +219,10 @@ async def test_listeners_see_everything_and_break_nothing(mode, fails, caplog):
     )
     with pytest.raises(ModelError):
         await mode(agent, "go", [])
-    inner = "call_start request response tool_start tool_end request response call_end"
+    inner = "call_start request response tool_start tool_end request response provisional"
     assert " ".join(log) == (
         f"call_start request response tool_start {inner} tool_end "
-        "request request_failed undo_start undo_end error call_end"
+        "request request_failed undo_start undo_end call_end error call_end"
     )
     assert (ledger.undone, "listener" in caplog.text) == (["a"], fails)
 

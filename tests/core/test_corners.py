@@ -15,15 +15,14 @@ from trio_agents import (
     IncompleteResponseError,
     Limits,
     ModelError,
+    OnCommitError,
     RoundLimitError,
     ToolContext,
     UsageError,
     VisibleToolError,
     tool,
 )
-from trio_agents._runtime.channel import size_of
-from trio_agents._runtime.outcome import note
-from trio_agents.events import SubAgentEvent, ToolCompensated, ToolProgress
+from trio_agents.events import ToolCompensated, ToolProgress
 from trio_agents.rag import Retrieval
 from trio_agents.stores import MemoryStore
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
@@ -97,13 +96,16 @@ async def test_a_shielded_reader_never_takes_a_stopped_call_for_a_whole_one():
     assert scope.cancelled_caught
 
 
-async def test_an_inner_turn_that_cannot_be_stored_does_not_undo_the_commit(caplog):
+async def test_an_inner_turn_that_cannot_be_stored_is_raised_and_does_not_undo_the_commit():
     async def delegate() -> str:
         return (await Agent(ScriptedModel("in"), store=Broken()).run("", conversation="i")).output
 
-    agent = Agent(ScriptedModel(tool_call("delegate"), "ok"), tools=[delegate])
-    assert (await agent.run("go", conversation="c")).output == "ok"
-    assert "was not stored" in caplog.text
+    ledger, model = Ledger(), ScriptedModel([tool_call("delegate"), BOOK], "ok")
+    agent = Agent(model, tools=[delegate, ledger.book])
+    with pytest.raises(OnCommitError, match="was not stored") as caught:
+        await agent.run("go", conversation="c")
+    assert (caught.value.result.output, ledger.standing) == ("ok", ["a"])
+    assert await agent.store.read("c") == list(caught.value.result.messages)
 
 
 async def test_a_stopped_turn_that_cannot_be_stored_is_reported_as_undone():
@@ -270,24 +272,38 @@ async def test_progress_from_a_thread():
     assert (await by_events(agent, "go", [])).output == (await agent.run("go")).output
 
 
-def test_what_an_event_weighs():
-    progress = ToolProgress(BOOK, {"text": "x" * 100})
-    assert size_of(SubAgentEvent(BOOK, progress)) == size_of(progress) > size_of(b"x" * 100) == 100
-
-
-def test_a_note_is_added_once():
-    note(error := ValueError(), "a")
-    note(error, "a")
-    assert error.__notes__ == ["a"]
-
-
 async def test_room_that_one_producer_leaves_goes_to_the_next(autojump_clock):
-    async def work() -> None: ...
+    async def work(context: ToolContext) -> None:
+        await trio.sleep(2)
+        await context.progress(None)
+        reported.append(None)
+        await trio.sleep(9)
 
-    model = ScriptedModel([tool_call("work")] * 20, "ok")
-    async with Agent(model, tools=[work], limits=Limits(buffer=70)).stream("go") as events:
-        await trio.sleep(1)
+    reported, model = [], ScriptedModel([tool_call("work")] * 9, "ok")
+    async with Agent(model, tools=[work], limits=Limits(buffer=4)).stream("go") as events:
+        with trio.move_on_after(1):
+            async for _ in events:
+                pass
+        await trio.sleep(2)
+        assert len(reported) == 4
         for _ in range(3):
             await anext(events)
         await trio.sleep(1)
-        assert events._channel._room() == 0
+        assert len(reported) == 7
+
+
+@pytest.mark.parametrize("inside", [False, True])
+async def test_progress_counts_against_the_buffer_from_a_sub_agent_too(inside, autojump_clock):
+    async def work(context: ToolContext) -> None:
+        for _ in range(50):
+            await context.progress({"text": "x" * 1000})
+            reported.append(None)
+
+    reported, limits = [], Limits(buffer_bytes=2000)
+    agent = Agent(ScriptedModel(tool_call("work")), tools=[work], limits=limits)
+    if inside:
+        model = ScriptedModel(tool_call("help", task="x"))
+        agent = Agent(model, tools=[agent.as_tool("help")], limits=limits)
+    async with agent.stream("go"):
+        await trio.sleep(1)
+        assert len(reported) == (5 if inside else 2)

@@ -11,7 +11,6 @@ import trio.testing
 from tests.support.trips import MODES, Ledger, statuses
 from trio_agents import (
     Agent,
-    CallStoppedError,
     CompensationError,
     Edit,
     Image,
@@ -24,7 +23,6 @@ from trio_agents import (
     VisibleToolError,
     tool,
 )
-from trio_agents._runtime import conversations
 from trio_agents.stores import MemoryStore
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
@@ -171,29 +169,21 @@ async def test_a_write_is_read_back_although_the_caller_is_cancelled():
 
 
 async def test_waiting_for_a_conversation_leaves_nothing_behind(autojump_clock):
-    agent = Agent(ScriptedModel([Pause(1), "ok"], repeat=True))
+    async def call(seconds):
+        held.append(weakref.ref(heavy := Heavy()))
+        with trio.move_on_after(seconds):
+            await agent.run("go", conversation="c", dependencies=heavy)
+
+    class Heavy: ...
+
+    held, agent = [], Agent(ScriptedModel([Pause(1), "ok"], repeat=True))
     async with trio.open_nursery() as nursery:
-        for _ in range(3):
-            nursery.start_soon(lambda: agent.run("go", conversation="c"))
-    assert (conversations._awaited, conversations._seats) == ({}, {})
-
-
-async def test_a_call_that_a_hook_left_running_stops_if_the_commit_fails(nursery, autojump_clock):
-    ledger, ended = Ledger(), trio.Event()
-
-    async def background():
-        with pytest.raises(CallStoppedError):
-            await booker(ledger, Pause(99)).run("go")
-        ended.set()
-
-    def system(invocation):
-        nursery.start_soon(background)
-
-    agent = Agent(ScriptedModel([Pause(1), "ok"]), system=system, store=FullStore())
-    with pytest.raises(StoreError):
-        await agent.run("go", conversation="c")
-    await ended.wait()
-    assert (trio.current_time(), ledger.undone) == (1, ["a"])
+        for seconds in (9, 0.5, 9, 9):
+            nursery.start_soon(call, seconds)
+    store, agent = weakref.ref(agent.store), None
+    await trio.lowlevel.checkpoint()
+    gc.collect()
+    assert [it() for it in (*held, store)] == [None] * 5
 
 
 async def test_a_call_that_outlives_a_stream_is_undone_by_itself(nursery, autojump_clock):
@@ -259,35 +249,20 @@ async def test_an_approvers_call_is_inside_the_call_whatever_ran_before_it():
     assert parents.seen == ["outer"]
 
 
-async def test_a_call_that_a_tool_leaves_running_goes_on_when_the_tool_returns(
-    nursery, autojump_clock
-):
-    ledger = Ledger()
-
+@pytest.mark.parametrize("then", ["returns", "declines", "fails the call"])
+async def test_a_call_that_a_tool_starts_in_an_outside_nursery_is_independent(then, autojump_clock):
     async def begin() -> None:
         nursery.start_soon(booker(ledger, [Pause(5), "ok"]).run, "go")
         await trio.sleep(1)
+        if then != "returns":
+            raise VisibleToolError("no") if then == "declines" else OSError
 
-    await outer(begin).run("go")
-    await trio.sleep(9)
-    assert ledger.standing == ["a"]
-
-
-async def test_a_call_that_a_tool_leaves_running_stops_when_the_tool_fails(nursery, autojump_clock):
     ledger = Ledger()
-
-    async def background():
-        with pytest.raises(CallStoppedError):
-            await booker(ledger, [Pause(5), "ok"]).run("go")
-
-    async def begin() -> None:
-        nursery.start_soon(background)
-        await trio.sleep(1)
-        raise VisibleToolError("no")
-
-    await outer(begin).run("go")
-    await trio.sleep(9)
-    assert ledger.undone == ["a"]
+    async with trio.open_nursery() as nursery:
+        with suppress(OSError):
+            await outer(begin).run("go")
+        assert trio.current_time() == 1
+    assert (trio.current_time(), ledger.standing) == (5, ["a"])
 
 
 async def test_the_limits_of_depth_and_of_tool_calls_are_themselves_allowed():
@@ -323,21 +298,3 @@ async def test_the_model_hears_of_an_edit_and_then_of_the_whole_result(result):
     agent = Agent(ScriptedModel(tool_call("work", size=1), "ok"), tools=[work], approver=approver)
     [execution] = (await agent.run("go")).tool_executions
     assert list(execution.message.parts[1:]) == ([result] if result == "done" else result)
-
-
-async def test_an_inner_call_is_freed_without_the_cycle_collector():
-    calls = []
-
-    def system(invocation):
-        calls.append(weakref.ref(current_owner.get()))
-
-    async def delegate() -> None:
-        await booker(Ledger(), system=system).run("go")
-
-    gc.disable()
-    try:
-        await outer(delegate).run("go")
-        await trio.lowlevel.checkpoint()
-        assert calls[0]() is None
-    finally:
-        gc.enable()

@@ -7,7 +7,6 @@ import weakref
 import pytest
 import trio
 import trio.testing
-from trio_agents._runtime.owners import current_owner
 
 from tests.support.trips import MODES, Ledger
 from trio_agents import (
@@ -21,6 +20,7 @@ from trio_agents import (
     Limits,
     Listener,
     ModelError,
+    SlowConsumerError,
     ToolContext,
     ToolTimeoutError,
     Usage,
@@ -88,18 +88,21 @@ async def test_a_threads_timeout_stops_and_undoes_the_call_inside_it(mock_clock)
     assert ledger.undone == ["a"]
 
 
-async def test_text_that_was_on_its_way_is_not_read_after_stop(autojump_clock):
-    async with Agent(ScriptedModel(["a", Pause(99)])).stream_text("go") as pieces:
-        await anext(pieces)
+@pytest.mark.parametrize("steps", range(6))
+async def test_text_that_was_on_its_way_is_not_read_after_stop(steps, autojump_clock):
+    async def stop():
+        await trio.sleep(1)
+        for _ in range(steps):
+            await trio.lowlevel.checkpoint()
+        read.append("stop")
+        pieces.cancel()
 
-        async def send_and_stop():
-            await trio.testing.wait_all_tasks_blocked()
-            assert pieces._channel.offer_text(["late"], 4)
-            pieces.cancel()
-
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(send_and_stop)
-            assert [piece async for piece in pieces] == []
+    read, agent = [], Agent(ScriptedModel(["a", Pause(1), "late", Pause(99)]))
+    async with agent.stream_text("go") as pieces, trio.open_nursery() as nursery:
+        nursery.start_soon(stop)
+        async for piece in pieces:
+            read.append(piece)
+    assert read[-1] == "stop"
 
 
 async def test_no_round_starts_after_a_cancellation_that_a_hook_did_not_notice():
@@ -235,25 +238,31 @@ async def test_a_tool_that_waits_to_report_progress_is_let_go_at_once(autojump_c
     assert trio.current_time() == 1
 
 
+class Heavy:
+    """Stands for what a call holds: its dependencies, files and results."""
+
+
 @pytest.mark.parametrize("mode", MODES)
-async def test_a_finished_call_is_freed_without_the_cycle_collector(mode):
-    calls = []
+@pytest.mark.parametrize("inner", [None, "by hand", "as a tool"])
+@pytest.mark.parametrize("conversation", [None, "c"])
+async def test_a_finished_call_is_freed_without_the_cycle_collector(mode, inner, conversation):
+    async def delegate(task: str, context: ToolContext) -> None:
+        await helper.run(task, dependencies=context.dependencies)
 
-    def system(invocation):
-        calls.append(weakref.ref(current_owner.get()))
-        return "s"
-
+    helper = Agent(ScriptedModel(BOOK, "ok"), tools=[Ledger().book], listeners=[Listener()])
+    tools = [Ledger().book, helper.as_tool("delegate") if inner == "as a tool" else delegate]
+    agent = Agent(
+        ScriptedModel(tool_call("delegate", task="x") if inner else BOOK, "ok"), tools=tools
+    )
     gc.disable()
     try:
-        await mode(Agent(ScriptedModel(BOOK, "ok"), system=system, tools=[tool(book)]), "go", [])
+        held = weakref.ref(heavy := Heavy())
+        await mode(agent, "go", [], dependencies=heavy, conversation=conversation)
+        del heavy
         await trio.lowlevel.checkpoint()
-        assert calls[0]() is None
+        assert held() is None
     finally:
         gc.enable()
-
-
-async def book(item: str) -> str:
-    return item
 
 
 async def test_an_accepted_cut_off_waits_for_the_tools_that_had_started(autojump_clock):
@@ -274,10 +283,13 @@ async def test_a_stopped_round_stores_only_the_tool_calls_that_started(autojump_
 
 
 async def test_the_size_of_the_buffer_bounds_text_that_comes_piece_by_piece(autojump_clock):
-    agent = Agent(ScriptedModel(["word"] * 100), limits=Limits(buffer_bytes=40))
-    async with agent.stream_text("go") as pieces:
-        await trio.sleep(1)
-        assert pieces._channel.text_sent == 40
+    read, agent = [], Agent(ScriptedModel(["word"] * 100), limits=Limits(buffer_bytes=40))
+    with pytest.raises(SlowConsumerError):
+        async with agent.stream_text("go") as pieces:
+            await trio.sleep(99)
+            async for piece in pieces:
+                read.append(piece)
+    assert len(read) == 10
 
 
 async def test_a_model_that_never_checks_for_cancellation_is_read_no_further():

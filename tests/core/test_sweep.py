@@ -208,7 +208,10 @@ async def test_the_sweep_catches_a_planted_fault():
 
 
 async def test_the_sweep_catches_a_fault_planted_in_the_runtime(monkeypatch):
-    monkeypatch.setattr("trio_agents._runtime.call.newest_first", lambda effects: [*effects][1:])
+    from trio_agents._ledger import ledger
+
+    to_undo = ledger.Ledger.to_undo
+    monkeypatch.setattr(ledger.Ledger, "to_undo", lambda *arguments: to_undo(*arguments)[1:])
     with pytest.raises(AssertionError):
         await test_a_call_happens_wholly_or_is_undone(by_run, Limits(), None)
 

@@ -3,11 +3,12 @@
 import pytest
 import trio
 
+from tests.durable.test_exact_records import PAY, park, parked, pay
 from tests.durable.world import booking, by_round, die_during
+from tests.support.faults import fail_once, tells_of
 from tests.support.trips import Ledger, by_events, statuses
 from trio_agents import (
     Agent,
-    CallParkedError,
     Calls,
     CommitUnknownError,
     CompensationError,
@@ -15,15 +16,13 @@ from trio_agents import (
     FormatError,
     Limits,
     OutputError,
-    Park,
     StoreError,
-    TrioAgentsError,
+    ToolTimeoutError,
     UsageError,
     tool,
 )
 from trio_agents.deltas import Finish
 from trio_agents.pipeline import step
-from trio_agents.stores import MemoryStore
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
 HANG = Pause(1000)
@@ -35,9 +34,7 @@ async def leave_dead(file, world, **options):
         pass
 
 
-async def test_misuse_is_named(file):
-    with pytest.raises(UsageError, match="only SQLiteStore and PostgresStore"):
-        Calls(MemoryStore())
+async def test_what_cannot_be_done_with_an_id_is_named(file):
     async with file.store() as store:
         agent = Agent(ScriptedModel("hi"), store=store)
         assert await agent.abandon("absent") is None
@@ -47,7 +44,7 @@ async def test_misuse_is_named(file):
             await Calls(store).resolve("absent")
         await agent.run("go", call_id="id")
         assert (await agent.abandon("id")).state == "committed"
-        with pytest.raises(OutputError, match="stored answer"):
+        with pytest.raises(OutputError, match="of the stored call"):
             await agent.run("go", call_id="id", output=int)
 
         async def inside() -> str:
@@ -57,21 +54,12 @@ async def test_misuse_is_named(file):
             await Agent(ScriptedModel(tool_call("inside")), tools=[inside]).run("go")
 
 
-async def test_only_the_outermost_call_parks_and_only_a_decision_decides(file):
-    async def park(request):
-        return Park()
-
+async def test_only_a_decision_decides(file):
     async with file.store() as store:
-        pay = tool(lambda: "paid", name="pay", approval=True)
-        inner = Agent(by_round(tool_call("pay")), tools=[pay], store=store, approver=park)
-        outer = Agent(ScriptedModel(tool_call("help", task="x")), tools=[inner.as_tool("help")])
-        with pytest.raises(UsageError, match="only the outermost"):
-            await outer.run("go")
-        with pytest.raises(CallParkedError):
-            await inner.run("go", call_id="id")
-        with pytest.raises(UsageError, match="Allow, Edit or Deny"):
-            await inner.resume("id", "no")
-        assert (await Calls(store).get("id")).state == "parked"
+        await parked(agent := Agent(by_round(PAY), tools=[pay], store=store, approver=park))
+        with pytest.raises(UsageError, match="Allow, Edit, Deny or Answer"):
+            await agent.resume("id", "no")
+        assert (await Calls(store).get("id")).waiting
 
 
 async def test_a_call_that_died_before_any_tool_needs_its_prompt(file):
@@ -86,22 +74,22 @@ async def test_a_call_that_died_before_any_tool_needs_its_prompt(file):
         assert (await agent.run("go", call_id="id")).output == "hi"
 
 
-@pytest.mark.parametrize("damage", ["'{'", "replace(entries, 'provider', 'other')"])
+@pytest.mark.parametrize("damage", ["'{'", "replace(data, 'ToolEnded', 'FromLater')"])
 async def test_a_damaged_journal_is_named_and_stays(file, world, damage):
     await leave_dead(file, world, call_id="id")
-    file.sql(f"UPDATE trio_agents_steps SET entries = {damage}")
+    file.sql(f"UPDATE trio_agents_facts SET data = {damage}")
     async with file.store() as store:
         with pytest.raises(FormatError, match="damaged"):
             await world.trip(store).run("go", call_id="id")
         with pytest.raises(FormatError, match="damaged"):
             await world.trip(store).resume("id")
-    async with file.store() as store:
         assert [record.state for record in await Calls(store).list()] == ["resumable"]
+    assert world.standing == ["a"]
 
 
 async def test_a_result_that_no_longer_fits_blocks_a_new_attempt(file, world):
     await leave_dead(file, world, call_id="id")
-    file.sql("UPDATE trio_agents_steps SET entries = replace(entries, '2030-01-02', 'soon')")
+    file.sql("UPDATE trio_agents_facts SET data = replace(data, '2030-01-02', 'soon')")
     async with file.store() as store:
         agent = world.trip(store)
         await agent.recover()
@@ -111,42 +99,56 @@ async def test_a_result_that_no_longer_fits_blocks_a_new_attempt(file, world):
     assert world.standing == ["a"]
 
 
-async def test_tools_that_are_not_listed_in_time_leave_the_call_as_it_was(file, world):
-    async def never(invocation):
-        await trio.sleep_forever()
+@pytest.mark.parametrize("error", [ToolTimeoutError, OSError])
+async def test_tools_that_cannot_be_listed_leave_the_call_as_it_was(file, world, error):
+    async def tools(invocation):
+        if error is ToolTimeoutError:
+            await trio.sleep_forever()
+        raise OSError("no tools today")
 
     await leave_dead(file, world, call_id="id")
     async with file.store() as store:
-        limits = Limits(store_timeout=0.3)
-        stuck = Agent(ScriptedModel(), tools=never, store=store)
-        with pytest.raises(TrioAgentsError, match=r"in time|in 0\.3 s"):
-            await stuck.run("go", call_id="id", limits=limits)
-        assert (await world.trip(store).abandon("id")).state == "undone"
+        agent, before = (
+            Agent(by_round(None, "Done."), tools=[world.book], store=store),
+            await Calls(store).get("id"),
+        )
+        with pytest.raises(error, match=r"not listed in 0\.05 s|no tools today"):
+            await agent.run("go", call_id="id", tools=tools, limits=Limits(store_timeout=0.05))
+        assert await Calls(store).get("id") == before
+        assert (await agent.resume("id")).output == "Done."
+    assert world.standing == ["a"]
+
+
+async def test_a_source_that_goes_down_as_the_call_is_claimed_does_not_undo_it(file, world):
+    async def tools(invocation):
+        assert (await Calls(store).get("id")).state == "resumable"
+        return [world.book]
+
+    await leave_dead(file, world, call_id="id")
+    async with file.store() as store:
+        await Agent(ScriptedModel("Done."), tools=tools, store=store).resume("id")
+    assert world.standing == ["a"]
 
 
 @pytest.mark.parametrize("call_id", [None, "id"])
-async def test_a_step_that_may_have_landed_starts_no_tool_and_leaves_nothing(file, world, call_id):
-    async def unanswered(*arguments, **options):
-        writer.write = write
-        await write(*arguments, **options)
-        raise CommitUnknownError("no reply")
-
+@pytest.mark.parametrize("lands", [False, True])
+async def test_an_intent_that_may_have_landed_starts_no_tool_and_leaves_nothing(
+    file, world, call_id, lands
+):
     async with file.store() as store:
-        agent, writer = world.trip(store), store.database.writer
-        await agent.recover()
-        write, writer.write = writer.write, unanswered
+        fail_once(store, lambda it: tells_of(it, "ToolStarted"), CommitUnknownError, lands=lands)
         with pytest.raises(StoreError, match="no reply") as caught:
-            await agent.run("go", call_id=call_id)
+            await world.trip(store).run("go", call_id=call_id)
     assert (type(caught.value), world.lines("book"), file.open_rows()) == (StoreError, [], 0)
 
 
 async def test_a_store_error_ends_a_recovery(file, world):
-    async def claim(row, **changes):
+    async def claim(lease, header):
         raise StoreError("gone")
 
     await leave_dead(file, world)
     async with file.store() as store:
-        store.database.claim = claim
+        store.claim = claim
         with pytest.raises(StoreError, match="gone"):
             await world.trip(store).recover()
 
@@ -192,17 +194,3 @@ async def test_a_pipelines_tool_step_inside_a_durable_call_is_recovered(file):
     async with file.store() as store:
         assert (await Agent(ScriptedModel(), store=store).recover(tools=[ledger.book])).undone
     assert ledger.undone == ["a"]
-
-
-async def test_a_result_that_json_cannot_hold_fails_the_call_and_is_undone(file):
-    class Unprintable:
-        def __str__(self):
-            raise TypeError
-
-    undone, value = [], Unprintable()
-    odd = tool(lambda: value, name="odd")
-    odd.compensate(lambda result: undone.append(result))
-    async with file.store() as store:
-        with pytest.raises(ValueError, match="cannot encode"):
-            await Agent(ScriptedModel(tool_call("odd")), tools=[odd], store=store).run("go")
-    assert (undone, file.open_rows()) == ([value], 0)

@@ -4,10 +4,10 @@ import pytest
 import trio
 
 from tests.durable.test_exact_records import BOOK, PAY, Remains, park, parked
-from tests.durable.test_exact_recovery import at_a_pause
 from tests.durable.world import booking, by_round
+from tests.support.faults import at_a_pause, before_the_next
 from tests.support.trips import Ledger
-from trio_agents import Agent, Allow, ModelError, UsageError, tool
+from trio_agents import Agent, Allow, Calls, ModelError, UsageError, tool, transaction
 from trio_agents.testing import ScriptedModel, tool_call
 
 INSIDE = tool_call("inside")
@@ -35,24 +35,26 @@ async def test_an_inner_id_belongs_to_its_prompt(file):
 
 
 async def test_an_inner_call_that_loses_the_race_for_its_id_gives_the_winners_result(file):
-    async def late_look(id):
-        store.database.call = look
-        found = await look(id)
-        looked.set()
-        await won.wait()
-        return found
+    async with file.store() as store, file.store() as other:
+        inner, winner = (
+            Agent(ScriptedModel("second"), store=store),
+            Agent(ScriptedModel("first"), store=other),
+        )
 
-    async def win():
-        await looked.wait()
-        await answer(inner)
-        won.set()
+        async def lose():
+            looked.set()
+            await won.wait()
 
-    looked, won = trio.Event(), trio.Event()
-    async with file.store() as store, trio.open_nursery() as nursery:
-        inner = Agent(ScriptedModel("first", "second"), store=store)
-        look, store.database.call = store.database.call, late_look
-        nursery.start_soon(win)
-        result = await around(lambda: answer(inner), store).run("go")
+        async def win():
+            await looked.wait()
+            await answer(winner)
+            won.set()
+
+        looked, won = trio.Event(), trio.Event()
+        before_the_next(store, "claim", lose)
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(win)
+            result = await around(lambda: answer(inner), store).run("go")
     assert result.tool_executions[0].result == "first"
 
 
@@ -83,68 +85,29 @@ async def test_an_inner_call_on_another_store_has_new_keys_in_each_outer_attempt
         with pytest.raises(ModelError):
             await around(lambda: answer(inner), store, ModelError("down")).run("go", call_id="id")
         await around(lambda: answer(inner), store).run("go", call_id="id")
-    assert (world.lines("book"), world.standing) == (
-        [("a", "inner:1:1.0"), ("a", "inner:2:1.0")],
-        ["a"],
-    )
+    assert (world.keys(), world.standing) == (["inner:1:1.0", "inner:2:1.0"], ["a"])
 
 
-async def test_an_inner_call_that_outlives_its_outer_call_does_not_hold_its_id(file):
-    async def late_look(id):
-        store.database.call = look
-        looking.set()
-        await ended.wait()
-        return await look(id)
-
-    async def start():
-        nursery.start_soon(answer, inner)
-        await looking.wait()
-
-    looking, ended = trio.Event(), trio.Event()
-    async with file.store() as store:
-        inner = Agent(ScriptedModel("hi", repeat=True), store=store)
-        look, store.database.call = store.database.call, late_look
-        async with trio.open_nursery() as nursery:
-            await around(start, store).run("go")
-            ended.set()
-        with trio.fail_after(10):
-            assert await answer(inner) == "hi"
-
-
-async def test_an_inner_call_that_outlives_its_outer_call_and_fails_is_undone(file):
-    async def wait() -> str:
-        booked.set()
-        await ended.wait()
-        raise OSError("down")
-
-    async def fail():
-        with pytest.raises(OSError, match="down"):
-            await inner.run("go")
-
-    async def start():
-        nursery.start_soon(fail)
-        await booked.wait()
-
-    ledger, booked, ended = Ledger(), trio.Event(), trio.Event()
-    inner = Agent(by_round(BOOK, tool_call("wait")), tools=[ledger.book, wait])
-    async with file.store() as store, trio.open_nursery() as nursery:
-        await around(start, store).run("go", call_id="id")
-        ended.set()
-    assert ledger.undone == ["a"]
-
-
-async def test_a_shared_record_is_that_of_the_first_agent_that_runs_a_tool(file):
+@pytest.mark.parametrize("outer", ["agent", "transaction"])
+async def test_a_shared_record_is_that_of_the_first_agent_that_runs_a_tool(file, outer):
     async def work():
         await Agent(ScriptedModel("hi"), name="greeter", store=store).run("go")
-        model = by_round(BOOK, remains.then("ok"))
-        await Agent(model, name="booker", tools=[Ledger().book], store=store).run("go")
+        for name, last in [("booker", "ok"), ("later", remains.then("ok"))]:
+            await Agent(by_round(BOOK, last), name=name, tools=[Ledger().book], store=store).run(
+                "go"
+            )
 
     remains, ledger = Remains(file), Ledger()
     async with file.store() as store:
-        await around(work, None).run("go")
+        if outer == "agent":
+            await around(work, None).run("go")
+        else:
+            async with transaction():
+                await work()
     async with remains.store() as store:
+        assert [it.agent for it in await Calls(store).list()] == ["booker"]
         await Agent(ScriptedModel(), name="booker", tools=[ledger.book], store=store).recover()
-    assert ledger.undone == ["a"]
+    assert ledger.undone == ["a", "a"]
 
 
 async def test_an_inner_calls_conversation_on_another_store_is_freed(file):

@@ -1,13 +1,12 @@
 """Details of what the store says of a call, that a small change would break unseen."""
 
-import json
-import time
+import threading
 
 import pytest
 import trio
 
-from tests.durable.test_large_files import PHOTO
 from tests.durable.world import Place, by_round
+from tests.support.faults import before_each_write, fail_once, leaves_it, tells_of
 from tests.support.trips import Ledger
 from trio_agents import (
     Agent,
@@ -20,7 +19,7 @@ from trio_agents import (
     ModelError,
     Park,
     StoreError,
-    UserMessage,
+    ToolError,
     tool,
 )
 from trio_agents.events import ToolCompensated
@@ -53,15 +52,6 @@ class Remains(Place):
     def then(self, answer):
         """A model's answer, just before which the crash comes."""
         return lambda request: self.take() or answer
-
-
-def steps(file):
-    return [json.loads(it) for (it,) in file.sql("SELECT data FROM trio_agents_facts")]
-
-
-def skip_time(monkeypatch, seconds):
-    now = time.time
-    monkeypatch.setattr(time, "time", lambda: now() + seconds)
 
 
 async def tool_states(store, id="id"):
@@ -108,18 +98,16 @@ async def test_an_answer_that_was_stopped_and_kept_is_given_again_as_it_was(file
     assert (again.output, again.finish_reason) == ("Half", "interrupted")
 
 
-async def test_a_result_that_json_cannot_hold_does_not_keep_a_call_from_being_undone(file):
-    class Unprintable:
-        def __str__(self):
-            raise TypeError
-
-    undone, odd = [], tool(lambda: Unprintable(), name="odd")
+@pytest.mark.parametrize("call_id", [None, "id"])
+async def test_a_result_that_cannot_be_stored_fails_the_call_and_is_undone_live(file, call_id):
+    undone, value = [], threading.Lock()
+    odd = tool(lambda: value, name="odd")
     odd.compensate(lambda result: undone.append(result))
     async with file.store() as store:
         agent = Agent(ScriptedModel(tool_call("odd")), tools=[odd], store=store)
-        with pytest.raises(ValueError, match="cannot encode"):
-            await agent.run("go", call_id="id")
-        assert (len(undone), (await Calls(store).get("id")).state) == (1, "undone")
+        with pytest.raises(ToolError, match="would not outlast a crash"):
+            await agent.run("go", call_id=call_id)
+    assert (undone, file.open_rows()) == ([value], 0)
 
 
 async def test_a_call_with_no_turn_to_store_frees_its_conversation_for_other_stores(file):
@@ -131,37 +119,33 @@ async def test_a_call_with_no_turn_to_store_frees_its_conversation_for_other_sto
     assert result.output == "hi"
 
 
-async def test_calls_alone_have_expired_results_forgotten(file):
-    async with file.store(keep_results_for=0) as store:
-        agent = Agent(ScriptedModel("hi", repeat=True), store=store)
-        await agent.run("go", call_id="old")
-        store.database._prune_at = 0  # A minute later.
-        await agent.run("go", call_id="new")
-        assert await Calls(store).get("old") is None
-
-
-async def test_a_finished_round_is_written_once(file):
+async def test_a_finished_round_is_written_once_however_often_the_call_resumes(file):
+    written = []
     async with file.store() as store:
-        model = by_round(BOOK, BOOK, BOOK, PAY)
-        await parked(Agent(model, tools=[Ledger().book, pay], store=store, approver=park))
-    assert sum("0/1" in step for step in steps(file)) == 1
+        before_each_write(store, lambda it: written.extend(it.call.facts if it.call else ()))
+        model = by_round(["First round.", BOOK], BOOK, PAY, PAY)
+        agent = Agent(model, tools=[Ledger().book, pay], store=store, approver=park)
+        await parked(agent)
+        await Calls(store).decide("id", Allow())
+        await parked(agent)
+    assert str(written).count("First round.") == 1
 
 
-def test_a_large_file_does_not_go_through_the_json_encoder():
-    assert len(json.dumps(Files().data(UserMessage(["look", PHOTO]), {}))) < 1000
+async def test_one_write_of_a_call_ends_before_the_next_starts(file):
+    async def slowly(lease, change, seconds):
+        writing.append(change)
+        assert len(writing) == 1
+        await trio.sleep(0.005)
+        await write(lease, change, seconds)
+        writing.clear()
 
+    async def wait(seconds: float) -> None:
+        await trio.sleep(seconds)
 
-async def test_one_write_of_a_journal_ends_before_the_next_starts(autojump_clock):
-    async def write():
-        starts.append(trio.current_time())
-        await trio.sleep(10)
-
-    flushes, starts = Flushes(), []
-    async with trio.open_nursery() as nursery:
-        for _ in range(3):
-            nursery.start_soon(flushes.share, write)
-            await trio.sleep(1)
-    assert starts == [0, 10]
+    writing, model = [], by_round([tool_call("wait", seconds=n / 500) for n in range(6)], "ok")
+    async with file.store() as store:
+        write, store.write = store.write, slowly
+        assert (await Agent(model, tools=[wait], store=store).run("go")).output == "ok"
 
 
 async def test_an_undo_is_on_record_by_the_time_that_the_reader_hears_of_it(file):
@@ -187,58 +171,35 @@ async def test_a_call_with_no_id_can_park_at_its_first_tool(file):
 
 
 async def test_a_write_gets_the_whole_timeout_unless_the_one_before_it_failed(file):
-    async def third_fails(change, seconds, **options):
+    async def third_fails(lease, change, seconds):
         waits.append(seconds)
         if len(waits) == 3:
             raise StoreError("full")
-        return await write(change, seconds, **options)
+        return await write(lease, change, seconds)
 
     waits = []
     async with file.store() as store:
-        writer, tools = store.database.writer, [Ledger().book]
-        write, writer.write = writer.write, third_fails
+        write, store.write, tools = store.write, third_fails, [Ledger().book]
         with pytest.raises(StoreError, match="full"):
             await Agent(by_round(BOOK, BOOK), tools=tools, store=store).run("go")
     assert waits[:5] == [30, 30, 30, 1, 30]
 
 
-async def test_a_tool_that_was_stopped_as_its_intent_was_written_is_on_record_as_not_run(file):
-    async def cancelling(change, seconds, **options):
-        if b'"item":"b"' in (change.steps or b""):
-            scope.cancel()
-        return await write(change, seconds, **options)
-
+async def test_a_tool_that_was_stopped_as_its_intent_was_written_is_not_in_doubt(file):
     model, ledger = by_round(BOOK, tool_call("book", item="b")), Ledger(undo_fails=["a"])
     async with file.store() as store:
-        write, store.database.writer.write = store.database.writer.write, cancelling
+        before_each_write(
+            store, lambda it: ledger.booked and tells_of(it, "ToolStarted") and scope.cancel()
+        )
         with pytest.raises(CompensationError), trio.CancelScope() as scope:
             await Agent(model, tools=[ledger.book], store=store).run("go", call_id="id")
-        assert await tool_states(store) == [("book", "undo_failed"), ("book", "not_run")]
-
-
-async def test_a_record_with_no_fingerprint_can_park_again(file):
-    async with file.store() as store:
-        agent = Agent(by_round(PAY, PAY), tools=[pay], store=store, approver=park)
-        await parked(agent)
-        file.sql("UPDATE trio_agents_headers SET fingerprint = ''")
-        with pytest.raises(CallParkedError):
-            await agent.resume("id", Allow())
-
-
-def fail_once(store, when, error=StoreError):
-    async def failing(change, seconds, **options):
-        if not when(change):
-            return await write(change, seconds, **options)
-        writer.write = write
-        raise error("no reply")
-
-    writer = store.database.writer
-    write, writer.write = writer.write, failing
+        assert await tool_states(store) == [("book", "undo_failed")]
+    assert ledger.ran == ["a"]
 
 
 async def test_a_step_that_was_not_written_goes_with_the_end_of_the_record(file):
     async with file.store() as store:
-        fail_once(store, lambda change: b"undo_failed" in (change.steps or b""))
+        fail_once(store, lambda change: tells_of(change, "UndoEnded"))
         tools = [Ledger(undo_fails=["a"]).book]
         agent = Agent(by_round(BOOK, ModelError("down")), tools=tools, store=store)
         with pytest.raises(CompensationError):
@@ -249,7 +210,7 @@ async def test_a_step_that_was_not_written_goes_with_the_end_of_the_record(file)
 async def test_an_undo_that_could_not_be_recorded_is_made_before_the_next_call(file):
     ledger, model = Ledger(), ScriptedModel(BOOK, ModelError("down"), "hi")
     async with file.store() as store:
-        fail_once(store, lambda change: change.row and change.row.state == "undoing")
+        fail_once(store, lambda change: leaves_it(change, "undoing"))
         agent = Agent(model, tools=[ledger.book], store=store)
         with pytest.raises(CompensationError):
             await agent.run("go", call_id="id")
@@ -260,7 +221,7 @@ async def test_an_undo_that_could_not_be_recorded_is_made_before_the_next_call(f
 
 async def test_a_call_that_may_or_may_not_have_parked_can_be_resumed(file):
     async with file.store() as store:
-        fail_once(store, lambda it: it.row and it.row.state == "parked", CommitUnknownError)
+        fail_once(store, lambda it: leaves_it(it, "parked"), CommitUnknownError)
         agent = Agent(by_round(PAY), tools=[pay], store=store, approver=park)
         with pytest.raises(CommitUnknownError):
             await agent.run("go", call_id="id")

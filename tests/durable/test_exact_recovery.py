@@ -1,12 +1,26 @@
 """Details of recovery that a small change would break unseen."""
 
+import itertools
+
 import pytest
 import trio
 
-from tests.durable.test_exact_records import BOOK, PAY, Remains, park, parked, pay, skip_time
+from tests.durable.test_corners import leave_dead
+from tests.durable.test_exact_records import BOOK, PAY, Remains, park, parked, pay
 from tests.durable.world import by_round, die_during
+from tests.support.bank import eventually
+from tests.support.faults import at_a_pause, before_each_write, fail_once, skip_time
 from tests.support.trips import Ledger, statuses
-from trio_agents import Agent, Calls, FormatError, Listener, UsageError, tool
+from trio_agents import (
+    Agent,
+    Calls,
+    FormatError,
+    Listener,
+    ModelError,
+    StoreError,
+    UsageError,
+    tool,
+)
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
 HI = ScriptedModel("hi", repeat=True)
@@ -18,18 +32,6 @@ async def dead_booking(file, **options):
         agent = Agent(by_round(BOOK, remains.then("ok")), tools=[Ledger().book], store=store)
         await agent.run("go", **options)
     return remains
-
-
-def at_a_pause(monkeypatch, act):
-    """Whoever waits by looking again and again never gets this done, unless they pause."""
-    sleep = trio.sleep
-
-    async def pause(seconds):
-        if seconds:
-            act()
-        await sleep(0)
-
-    monkeypatch.setattr(trio, "sleep", pause)
 
 
 async def test_a_recovery_says_how_many_calls_it_undid(file, caplog):
@@ -53,20 +55,20 @@ async def test_an_unsettled_call_is_logged_once_with_its_reason(file, caplog):
 
 async def test_a_call_that_cannot_be_recovered_is_logged_with_the_cause(file, caplog):
     remains = await dead_booking(file)
-    remains.sql("UPDATE trio_agents_steps SET entries = '{'")
+    remains.sql("UPDATE trio_agents_facts SET data = '{'")
     async with remains.store() as store:
         await Agent(HI, store=store).recover()
     assert [it.exc_info[0] for it in caplog.records if it.exc_info] == [FormatError]
 
 
 async def test_an_agent_looks_for_dead_calls_again_only_when_one_expires(file, monkeypatch):
-    async def open_calls():
+    async def calls(*arguments, **options):
         looks.append(None)
-        return await look()
+        return await look(*arguments, **options)
 
     looks, ledger = [], Ledger()
     async with (await dead_booking(file, call_id="id")).store() as store:
-        look, store.database.open_calls = store.database.open_calls, open_calls
+        look, store.calls = store.calls, calls
         agent = Agent(HI, tools=[ledger.book], store=store)
         for seconds, expected in [(0, (1, [])), (60, (1, [])), (3600, (2, ["a"]))]:
             skip_time(monkeypatch, seconds)
@@ -75,14 +77,14 @@ async def test_an_agent_looks_for_dead_calls_again_only_when_one_expires(file, m
 
 
 async def test_a_worker_that_another_was_quicker_than_reports_nothing(file, caplog):
-    async def late_claim(row, **changes):
+    async def late_claim(lease, header):
         await Agent(HI, tools=[ledger.book], store=other).recover()
         caplog.clear()
-        return await claim(row, **changes)
+        return await claim(lease, header)
 
     remains, ledger = await dead_booking(file), Ledger()
     async with remains.store() as store, remains.store() as other:
-        claim, store.database.claim = store.database.claim, late_claim
+        claim, store.claim = store.claim, late_claim
         report = await Agent(HI, tools=[ledger.book], store=store).recover()
     assert (report.undone, report.unsettled, caplog.messages) == ([], [], [])
     assert ledger.undone == ["a"]
@@ -93,30 +95,25 @@ async def test_a_cancelled_recovery_starts_on_no_further_call(file):
         def on_call_start(self, invocation):
             started.append(invocation)
 
-    async def journals(calls):
+    async def load(calls):
         found = await read(calls)
         scope.cancel()
         return found
 
     started = []
     async with (await dead_booking(file)).store() as store:
-        read, store.database.journals = store.database.journals, journals
+        read, store.load = store.load, load
         with trio.CancelScope() as scope:
             await Agent(HI, tools=[Ledger().book], store=store, listeners=[Starts()]).recover()
     assert (scope.cancelled_caught, started) == (True, [])
 
 
 async def test_a_cancelled_recovery_finishes_the_call_that_it_has_taken_over(file):
-    async def tools(invocation):
-        if remains.sql("SELECT state FROM trio_agents_headers") == [("undoing",)]:
-            scope.cancel()
-            await trio.lowlevel.checkpoint()
-        return [ledger.book]
-
     remains, ledger = await dead_booking(file), Ledger()
     async with remains.store() as store:
+        before_each_write(store, lambda change: scope.cancel())
         with trio.CancelScope() as scope:
-            await Agent(HI, tools=tools, store=store).recover()
+            await Agent(HI, tools=[ledger.book], store=store).recover()
     assert (scope.cancel_called, ledger.undone, remains.open_rows()) == (True, ["a"], 0)
 
 
@@ -135,15 +132,6 @@ async def test_a_sub_agent_is_found_among_the_tools_that_its_outer_call_was_give
     async with remains.store() as store:
         await build(store, ledger).recover()
     assert ledger.undone == ["a"]
-
-
-async def test_a_journal_that_is_only_half_read_has_nothing_undone(file):
-    remains, ledger = await dead_booking(file, call_id="id"), Ledger()
-    remains.sql("""UPDATE trio_agents_steps SET entries = replace(entries, 'ge":[', 'ge":["",')""")
-    async with remains.store() as store:
-        with pytest.raises(FormatError, match="damaged"):
-            await Agent(HI, tools=[ledger.book], store=store).resume("id")
-    assert ledger.undone == []
 
 
 async def test_a_call_that_died_before_any_tool_has_its_result_kept_when_it_goes_on(file):
@@ -183,23 +171,29 @@ async def test_a_live_call_is_waited_for_with_pauses(file, monkeypatch, how):
                 assert (await agent.run("go", call_id="id")).output == "ok"
 
 
-async def test_a_worker_that_undoes_a_conversations_call_is_waited_for(file, monkeypatch):
-    remains, ledger = await dead_booking(file, conversation="c"), Ledger()
-    started, may_end = trio.Event(), trio.Event()
-
-    async def tools(invocation):
-        if remains.sql("SELECT state FROM trio_agents_headers") == [("undoing",)]:
+@pytest.mark.parametrize("at_write", [1, 2, 3])
+async def test_a_new_turn_waits_for_the_worker_that_undoes_its_conversations_dead_call(
+    place, world, monkeypatch, at_write
+):
+    async def held(*arguments):
+        if next(writes) == at_write:
             started.set()
             await may_end.wait()
-        return [ledger.book]
+        await write(*arguments)
 
+    await leave_dead(place, world, conversation="c")
+    started, may_end, writes, model = (
+        trio.Event(),
+        trio.Event(),
+        itertools.count(1),
+        ScriptedModel("hi"),
+    )
     at_a_pause(monkeypatch, may_end.set)
-    async with remains.store() as store, remains.store() as other, trio.open_nursery() as nursery:
-        nursery.start_soon(Agent(HI, tools=tools, store=other).recover)
+    async with place.store() as ours, place.store() as theirs, trio.open_nursery() as nursery:
+        write, theirs.write = theirs.write, held
+        nursery.start_soon(world.trip(theirs).recover)
         await started.wait()
-        model = ScriptedModel("hi")
-        with trio.move_on_after(10):
-            await Agent(model, store=store).run("go", conversation="c")
+        await Agent(model, tools=[world.book], store=ours).run("go", conversation="c")
         may_end.set()
     assert statuses(model.requests[0].messages) == ["undone"]
 
@@ -276,12 +270,23 @@ async def test_a_result_gets_the_type_that_only_its_compensator_names(file):
     assert undone == [{7: b"seat"}]
 
 
-async def test_a_call_that_parked_and_expired_is_undone_by_the_next_call(file, monkeypatch):
-    ledger = Ledger()
-    async with file.store() as store:
-        model = ScriptedModel(BOOK, PAY, "hi")
-        agent = Agent(model, tools=[ledger.book, pay], store=store, approver=park)
-        await parked(agent)
-        skip_time(monkeypatch, 8 * 86_400)
-        await agent.run("go")
+@pytest.mark.parametrize("last", [PAY, ModelError("down")], ids=["approval", "on_failure"])
+async def test_a_call_that_parked_and_expired_is_undone_by_the_next_call(store, monkeypatch, last):
+    ledger, model = Ledger(), ScriptedModel(BOOK, last, "hi")
+    agent = Agent(model, tools=[ledger.book, pay], store=store, approver=park, on_failure=park)
+    await parked(agent)
+    skip_time(monkeypatch, 8 * 86_400)
+    await agent.run("go")
     assert ledger.undone == ["a"]
+
+
+async def test_an_empty_record_that_could_not_be_closed_is_left_for_the_next_recovery(file):
+    remains = Remains(file)
+    async with file.store(resumable_for=0) as store:
+        await Agent(ScriptedModel(remains.then("lost")), store=store).run("go", call_id="id")
+    async with remains.store() as store:
+        fail_once(store, lambda change: True)
+        with pytest.raises(StoreError, match="no reply"):
+            await (agent := Agent(HI, store=store)).recover()
+        await eventually(lambda: Calls(store).list("dead"))
+        assert [it.id for it in (await agent.recover()).undone] == ["id"]

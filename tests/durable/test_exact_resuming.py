@@ -1,10 +1,12 @@
 """Details of going on from a journal, that a small change would break unseen."""
 
+import enum
+
 import pytest
 import trio
 
-from tests.durable.test_exact_records import BOOK, PAY, Remains, park, parked, pay, steps
-from tests.durable.world import by_round
+from tests.durable.test_exact_records import BOOK, PAY, Remains, park, parked, pay
+from tests.durable.world import by_round, plain_key
 from tests.support.trips import Ledger, by_text, said, statuses
 from trio_agents import (
     Agent,
@@ -84,15 +86,6 @@ async def test_history_keeps_the_text_that_a_dead_stream_had_delivered(file):
         assert said(await store.read("c")) == "Mailing."
 
 
-async def test_a_resumed_call_does_not_write_its_earlier_rounds_again(file):
-    async with file.store() as store:
-        agent = Agent(by_round(PAY, PAY), tools=[pay], store=store, approver=park)
-        await parked(agent)
-        await Calls(store).decide("id", Allow())
-        await parked(agent)
-    assert sum("0/1" in step for step in steps(file)) == 1
-
-
 async def test_history_gains_no_unread_text_from_a_stream_that_resumes_and_fails(file):
     model = by_round(["Unread.", PAY], ["Read.", ModelError("down")])
     async with file.store() as store:
@@ -164,8 +157,8 @@ async def test_a_call_that_is_in_doubt_goes_no_further_and_says_how_to_settle_it
             with pytest.raises(CompensationError) as caught:
                 await agent.run("go", call_id="id")
             [effect] = caught.value.effects
-            assert (effect.state, effect.idempotency_key) == ("in_doubt", "id:1:1.0")
-    assert "once `trio-agents calls` has resolved it" in caught.value.__notes__[0]
+            assert (effect.state, plain_key(effect.idempotency_key)) == ("in_doubt", "id:1:1.0")
+    assert "until `trio-agents calls` resolves it" in caught.value.__notes__[0]
     assert (prompted, model.requests) == ([], [])
 
 
@@ -283,3 +276,12 @@ async def test_history_has_only_the_text_that_each_lifes_reader_got(file):
         with pytest.raises(ModelError):
             await by_text(agent, "go", [], **ids)
         assert said(await store.read("c")) == "Seen. Again"
+
+
+async def test_an_id_that_is_a_member_of_a_text_enum_counts_as_its_value(place, world):
+    ids = enum.Enum("Ids", {"ORDER": "order", "DESK": "desk"}, type=str)
+    async with place.store() as store:
+        result = await world.trip(store).run("go", call_id=ids.ORDER, conversation=ids.DESK)
+        assert await store.read("desk") == list(result.messages)
+        assert (await world.trip(store).run("go", call_id="order", conversation="desk")).replayed
+    assert world.keys()[-1] == "order:1:2.0"

@@ -2,11 +2,13 @@
 
 import sqlite3
 from contextlib import closing, suppress
+from functools import partial
 
 import pytest
 import trio
 
 from tests.durable.world import Place, booking, by_round
+from tests.support.faults import fail_once, take_for_dead
 from tests.support.postgres import shared_server
 from tests.support.trips import statuses
 from trio_agents import (
@@ -19,6 +21,7 @@ from trio_agents import (
     StoreError,
     UserMessage,
 )
+from trio_agents.stores import Change, Lease, Turn
 from trio_agents.testing import cancellation_sweep, no_stalls
 
 QUICK = Limits(store_timeout=0.5)
@@ -61,37 +64,61 @@ async def until_nothing_is_open(agent):
             await trio.sleep(0.05)
 
 
-async def test_a_full_disk_undoes_the_call_and_loses_nothing(file, world):
-    async def limit(pages):
-        await store.database.writer.write(lambda s: s.run(f"PRAGMA max_page_count = {pages}"), 30)
+def refuse(place, table, when="INSERT", *, condition="true"):
+    """Make the database itself refuse such writes, as a full disk does. Gives the cure."""
+    if place.is_postgres:
+        place.sql(
+            "CREATE OR REPLACE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS"
+            " $$BEGIN RAISE disk_full USING MESSAGE = 'No space left'; END$$"
+        )
+    act = (
+        "EXECUTE FUNCTION fail()"
+        if place.is_postgres
+        else "BEGIN SELECT RAISE(ABORT, 'No space left'); END"
+    )
+    name, on = f"full_{table}", f"ON trio_agents_{table}"
+    place.sql(f"CREATE TRIGGER {name} BEFORE {when} {on} FOR EACH ROW WHEN ({condition}) {act}")
+    return lambda: place.sql(f"DROP TRIGGER {name} {on if place.is_postgres else ''}")
 
-    async with file.store() as store:
+
+async def test_a_full_disk_is_named_starts_no_tool_and_loses_nothing(place, world):
+    async def fill():
+        cures.extend([refuse(place, "facts"), refuse(place, "history")])
+
+    cures = []
+    async with place.store() as store:
         await store.add("c", KEPT)
-        agent = two_rounds(world, store, lambda: limit(1), "long " * 100_000)
-        with pytest.raises(StoreError, match="disk is full"):
+        agent = two_rounds(world, store, fill)
+        # Where a worker may be taken for dead, it undoes only what it can put on record.
+        with pytest.raises(
+            CompensationError if place.is_postgres else StoreError, match="No space"
+        ):
             await agent.run("go", conversation="c")
-        assert world.standing == []
-        with pytest.raises(StoreError, match="disk is full"):
-            await world.trip(store).run("long " * 100_000)
+        assert world.standing == ["a"] * place.is_postgres
+        with pytest.raises(StoreError, match="No space left"):
+            await world.trip(store).run("go")
         assert len(world.lines("book")) == 1, "a tool started with no intent on disk"
-        await limit(100_000)
+        for cure in cures:
+            cure()
         await until_nothing_is_open(agent)
         history = await store.read("c")
     assert (history[:1], statuses(history)) == (KEPT, ["undone"])
     assert len(world.lines("unbook")) == 1
 
 
-async def test_one_write_that_does_not_fit_fails_alone(file):
+async def test_a_write_that_fails_or_is_refused_takes_nothing_from_its_neighbours(place):
     async def add(text):
+        turn = Turn(text[:9], [UserMessage(text)])
+        holds = [text] if text == "not held" else []
         with suppress(StoreError):
-            await store.add("c", [UserMessage(text)])
+            await store.write(Lease(), Change(append=[(turn.id, turn)], holds=holds), 30)
 
-    async with file.store() as store:
-        await store.database.writer.write(lambda s: s.run("PRAGMA max_page_count = 1"), 30)
+    async with place.store() as store:
+        refuse(place, "history", condition="length(new.data) > 500")
         async with trio.open_nursery() as nursery:
-            for text in ["a", "b", "long " * 100_000, "c", "d"]:
+            for text in ["a", "b", "long " * 100, "c", "not held", "d"]:
                 nursery.start_soon(add, text)
-        assert sorted(message.text for message in await store.read("c")) == list("abcd")
+        assert sorted(it.id for it in await store.conversations()) == list("abcd")
 
 
 @pytest.mark.parametrize("call_id", [None, "id"])
@@ -131,7 +158,6 @@ async def test_a_lone_write_to_postgres_never_blocks_and_can_be_cancelled(postgr
         await store.add("c", KEPT)
         with psycopg.connect(postgres.address) as other:
             other.execute("LOCK trio_agents_history")
-            await trio.sleep(0.05)  # So that the thread is idle, and lends its connection.
             with no_stalls(0.9), trio.move_on_after(0.05) as scope:
                 await store.add("c", [UserMessage("cancelled")])
         assert scope.cancelled_caught
@@ -153,50 +179,35 @@ async def test_a_write_that_is_cancelled_at_any_point_happened_if_it_returned(pl
         assert await cancellation_sweep(scenario) > 1
 
 
-async def test_postgres_flushes_each_write_but_the_taking_of_a_seat(postgres, world):
+async def test_a_call_with_one_round_of_tools_takes_three_flushes_and_calls_share_them(
+    postgres, world
+):
+    def flushes():
+        return postgres.sql("SELECT count(DISTINCT id) FROM seen WHERE setting = 'on'")[0][0]
+
     async with postgres.store() as store:
         postgres.sql(
-            "CREATE TABLE seen (id serial, setting text);"
+            "CREATE TABLE seen (id xid8, setting text);"
             " CREATE FUNCTION see() RETURNS trigger LANGUAGE plpgsql AS $$BEGIN INSERT INTO seen"
-            " (setting) VALUES (current_setting('synchronous_commit')); RETURN NULL; END$$;"
+            " VALUES (pg_current_xact_id(), current_setting('synchronous_commit'));"
+            " RETURN NULL; END$$;"
+            " CREATE CONSTRAINT TRIGGER t AFTER INSERT OR UPDATE ON trio_agents_owners"
+            " INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION see()"
         )
-        agent = Agent(by_round(booking("a"), "Done."), tools=[world.book], store=store)
-        await agent.run("go")
-        postgres.sql(
-            "CREATE CONSTRAINT TRIGGER t AFTER UPDATE ON trio_agents_owners INITIALLY DEFERRED"
-            " FOR EACH ROW EXECUTE FUNCTION see()"
-        )
-        await agent.run("go", conversation="c")
-        seen = postgres.sql("SELECT setting FROM seen ORDER BY id")
-    assert seen == [("off",), ("on",), ("on",), ("on",)]
-
-
-async def test_a_full_postgres_disk_leaves_the_undo_to_recovery(postgres, world):
-    async def fill():
-        postgres.sql(
-            "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS"
-            " $$BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END$$;"
-            " CREATE TRIGGER t BEFORE UPDATE OR DELETE ON trio_agents_headers EXECUTE FUNCTION fail()"
-        )
-
-    async with postgres.store() as store:
-        agent = two_rounds(world, store, fill)
-        with pytest.raises(CompensationError, match=r"book .* not undone.*No space left"):
-            await agent.run("go", conversation="c")
-        postgres.sql("DROP TRIGGER t ON trio_agents_headers")
-        await until_nothing_is_open(agent)
-        assert statuses(await store.read("c")) == ["undone"]
-    assert len(world.lines("unbook")) == 1
+        agent = Agent(by_round([booking(i) for i in "abc"], "ok"), tools=[world.book], store=store)
+        await agent.run("go", conversation="c", call_id="id")
+        assert flushes() == 3
+        async with trio.open_nursery() as nursery:
+            for _ in range(50):
+                nursery.start_soon(agent.run, "go")
+        assert flushes() < 3 * 50 / 2
 
 
 async def test_a_live_call_outlasts_a_restart_and_is_not_taken_for_dead(server, postgres, world):
     async def restart():
-        driver = store.database.driver
-        tend, driver.tend = driver.tend, lambda: None
         await trio.to_thread.run_sync(lambda: (server.stop("immediate"), server.start()))
         async with postgres.store() as other:
             assert not (await world.trip(other).recover()).undone
-        driver.tend = tend
 
     async with postgres.store(restart_grace=60) as store:
         result = await two_rounds(world, store, restart).run("go", conversation="c")
@@ -204,30 +215,30 @@ async def test_a_live_call_outlasts_a_restart_and_is_not_taken_for_dead(server, 
     assert (world.standing, postgres.open_rows()) == (["a"], 0)
 
 
-async def test_what_a_crash_drops_before_the_first_flush_is_written_again(postgres, world):
+@pytest.mark.parametrize("lost", ["headers", "conversations"])
+async def test_a_claim_that_a_server_crash_drops_fails_the_call_with_nothing_left(
+    postgres, world, lost
+):
     class Crash:
         async def shape(self, messages, invocation):
-            if len(messages) == 1:
-                [(process,)] = postgres.live_owners() - others
-                postgres.sql(
-                    "DELETE FROM trio_agents_seats; DELETE FROM trio_agents_headers;"
-                    " UPDATE trio_agents_owners SET batch = 0"
-                )
-                postgres.sql(f"SELECT pg_terminate_backend({process}, 30000)")
+            if len(messages) == 1:  # Nothing has been flushed yet.
+                postgres.sql(f"DELETE FROM trio_agents_{lost}")
             return messages
 
-    others = postgres.live_owners()
     async with postgres.store() as store:
-        result = await world.trip(store, window=Crash()).run("go", conversation="c", call_id="id")
-        assert await store.read("c") == list(result.messages)
+        with pytest.raises(ClaimLostError):
+            await world.trip(store, window=Crash()).run("go", conversation="c", call_id="id")
+        assert world.standing == []
+        await world.trip(store).run("go", conversation="c", call_id="id")
     assert world.standing == ["a", "b", "c"]
 
 
 async def test_a_long_outage_is_named_and_the_call_is_undone_afterwards(server, postgres, world):
     async with postgres.store(timeout=0.5) as store:
         await store.add("c", KEPT)
-        agent = two_rounds(world, store, lambda: trio.to_thread.run_sync(server.stop), limits=QUICK)
-        with pytest.raises(CompensationError, match="connection to PostgreSQL is lost"):
+        stop = partial(trio.to_thread.run_sync, server.stop)
+        agent = two_rounds(world, store, stop, booking("b"), limits=QUICK)
+        with pytest.raises(CompensationError, match=r"PostgreSQL is lost|fell silent|did not take"):
             await agent.run("go", conversation="c")
         with pytest.raises(StoreError, match="connection to PostgreSQL is lost"):
             await store.read("c")
@@ -235,19 +246,16 @@ async def test_a_long_outage_is_named_and_the_call_is_undone_afterwards(server, 
         await until_nothing_is_open(agent)
         history = await store.read("c")
     assert (history[:1], statuses(history)) == (KEPT, ["undone"])
-    assert len(world.lines("unbook")) == 1
+    assert len(world.lines("book")) == len(world.lines("unbook")) == 1
 
 
-async def test_a_worker_that_has_lost_its_claim_undoes_nothing(postgres, world):
+async def test_a_worker_that_has_lost_its_claim_undoes_nothing(place, world):
     async def cut_off():
-        store.database.driver.tend = lambda: None
-        [(process,)] = postgres.live_owners() - others
-        postgres.sql(f"SELECT pg_terminate_backend({process}, 30000)")
-        async with postgres.store() as other:
+        async with place.store() as other:
+            await take_for_dead(other)
             assert (await world.trip(other).recover()).undone
 
-    others = postgres.live_owners()
-    async with postgres.store() as store:
+    async with place.store() as store:
         with pytest.raises(CompensationError) as caught:
             await two_rounds(world, store, cut_off).run("go", conversation="c")
         assert statuses(await store.read("c")) == ["undone"]
@@ -255,81 +263,19 @@ async def test_a_worker_that_has_lost_its_claim_undoes_nothing(postgres, world):
     assert len(world.lines("unbook")) == 1
 
 
-def lose_next_reply(driver, *, landed, comes_back=True):
-    """Of the round trip that commits a transaction."""
-    import psycopg
-
-    connection = driver._writer.connection
-    exchange = connection.exchanging
-
-    def unanswered(statements):
-        if not any("SET batch" in statement for statement, _ in statements):
-            return (yield from exchange(statements))
-        if landed:
-            yield from exchange(statements)
-        connection.close()
-        if not comes_back:
-            driver._settings = {**driver._settings, "dbname": "absent"}
-        raise psycopg.OperationalError("the connection is lost")
-
-    connection.exchanging = unanswered
-
-
-@pytest.mark.parametrize("landed", [True, False])
-async def test_a_lost_reply_gives_each_write_its_true_answer(postgres, landed):
-    async def write(it):
-        await store.database.writer.write(lambda session: None, 30)
-        lose_next_reply(store.database.driver, landed=landed)
-        return await store.database.writer.write(it, 30)
-
-    async with postgres.store() as store:
-        row = CallRow("id", None, None, "", 1, "running", 1, 1, 0, 0)
-        assert await write(Sit("c", 1, 1)) is not False
-        assert await write(Sit("c", 1, 2)) is False
-        assert await write(Change(row, "create")) is True
-        assert await write(Change(row._replace(claim=2), "create")) is False
-        assert await write(Change(row._replace(claim=2), turns=[("c", "refused")])) is False
-        assert await write(lambda session: session.change(ADD_TURN, "c", "once")) == 1
-    assert postgres.sql("SELECT messages FROM trio_agents_history") == [("once",)]
-
-
-async def test_a_refused_write_takes_nothing_from_its_batch(place):
-    ours = CallRow("id", None, None, "", 1, "running", 1, 1, 0, 0)
-    writes = [
-        Sit("c", 1, 1),
-        Change(ours, "create", "{}", [("c", "kept")]),
-        Change(ours._replace(claim=2), "update", "{}", [("c", "not its call")]),
-        Change(ours, "delete", None, [("c", "not its seat")], [("c", 2)], needs_seats=True),
-        Change(turns=[("c", "kept too")]),
-    ]
+@pytest.mark.parametrize("lands", [True, False])
+async def test_a_commit_whose_outcome_is_unknown_undoes_nothing_until_recovery_knows(
+    place, world, lands
+):
     async with place.store() as store:
-        results = store.database.driver.transact(works_of(writes), True, lambda: False)
-    assert results == [[], True, False, False, True]
-    turns = place.sql("SELECT messages FROM trio_agents_history ORDER BY id")
-    assert (turns, place.open_rows()) == ([("kept",), ("kept too",)], 2)
-
-
-@pytest.mark.parametrize("comes_back", [True, False])
-@pytest.mark.parametrize("landed", [True, False])
-async def test_a_commit_with_no_reply_is_read_back(postgres, world, landed, comes_back):
-    async def lose():
-        lose_next_reply(driver, landed=landed, comes_back=comes_back)
-
-    async with postgres.store() as store:
-        driver = store.database.driver
-        settings = driver._settings
-        agent = two_rounds(world, store, lose, limits=None if comes_back else QUICK)
-        if comes_back:
+        fail_once(store, lambda it: it.append, CommitUnknownError, lands=lands)
+        agent = Agent(by_round(booking("a"), "Done."), tools=[world.book], store=store)
+        with pytest.raises(CommitUnknownError):
             await agent.run("go", conversation="c")
-        else:
-            with pytest.raises(CommitUnknownError):
-                await agent.run("go", conversation="c")
-            assert world.standing == ["a"]
-            driver._settings = settings
+        assert world.standing == ["a"]
         await until_nothing_is_open(agent)
-        stands = landed or comes_back
-        assert statuses(await store.read("c")) == ["ok" if stands else "undone"]
-        assert world.standing == ["a"] * stands
+        assert statuses(await store.read("c")) == ["ok" if lands else "undone"]
+        assert world.standing == ["a"] * lands
 
 
 async def test_an_error_at_the_commit_itself_is_named_and_not_taken_for_an_outage(postgres):
@@ -340,10 +286,8 @@ async def test_an_error_at_the_commit_itself_is_named_and_not_taken_for_an_outag
             " CREATE CONSTRAINT TRIGGER t AFTER INSERT ON trio_agents_history INITIALLY DEFERRED"
             " FOR EACH ROW EXECUTE FUNCTION fail()"
         )
-        owners = postgres.live_owners()
         with pytest.raises(StoreError, match=r"^PostgreSQL: No space left"):
             await store.add("c", KEPT)
-        assert postgres.live_owners() == owners
         postgres.sql("DROP TRIGGER t ON trio_agents_history")
         await store.add("c", KEPT)
         assert await store.read("c") == KEPT

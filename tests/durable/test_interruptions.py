@@ -1,21 +1,25 @@
 """Calls that die in mid-tool or mid-response, and those that meet another on their record."""
 
+from contextlib import suppress
+
 import pytest
 import trio
 
 from tests.durable.test_corners import HANG, leave_dead
+from tests.durable.test_exact_records import Remains
+from tests.durable.test_resuming import Shop
 from tests.durable.world import booking, by_round, die_during
-from tests.support.trips import Ledger, assert_valid, by_events, statuses
+from tests.support.faults import before_each_write, fail_once, tells_of
+from tests.support.trips import Ledger, assert_valid, by_events, said, statuses
 from trio_agents import (
     Agent,
     CallParkedError,
     Calls,
-    CallStoppedError,
     CommitUnknownError,
     CompensationError,
     Limits,
     ModelError,
-    Park,
+    StoreError,
     Thinking,
     ToolContext,
     UsageError,
@@ -57,7 +61,7 @@ async def test_an_idempotent_tool_runs_again_and_that_settles_its_doubt(file):
     await (till := Till(file, idempotent=True)).die()
     async with file.store() as store:
         result = await till.agent(store).run("go", call_id="id")
-    assert (till.keys, till.refunds) == (["id:1:1.0"] * 2, [])
+    assert (till.keys, till.refunds) == (till.keys[:1] * 2, [])
     assert (statuses(result.messages), file.open_rows()) == (["ok"], 0)
 
 
@@ -78,14 +82,9 @@ async def test_a_second_run_that_does_nothing_leaves_the_first_in_doubt(file, wh
 
 
 async def test_a_second_run_that_is_stopped_before_it_starts_leaves_the_first_in_doubt(file):
-    async def cancelling(change, *arguments, **options):
-        if b"in_doubt" in (getattr(change, "steps", None) or b""):
-            scope.cancel()
-        return await write(change, *arguments, **options)
-
     await (till := Till(file, idempotent=True, when_unknown=True)).die()
     async with file.store() as store:
-        write, store.database.writer.write = store.database.writer.write, cancelling
+        before_each_write(store, lambda it: tells_of(it, "ToolStarted") and scope.cancel())
         with trio.CancelScope() as scope:
             await till.agent(store).run("go", call_id="id")
     assert (len(till.keys), till.refunds, file.open_rows()) == (1, [None], 0)
@@ -136,17 +135,24 @@ async def test_text_that_no_output_guardrail_has_passed_is_not_journaled(file, w
     options = {"tools": [world.book], "output_guardrails": [redact]}
     await die_in_mid_response(file, world, ["Card 4111x.", booking("a")], **options)
     steps = str(file.sql("SELECT data FROM trio_agents_facts"))
-    assert "standing" in steps and "4111x" not in steps
+    assert "ToolEnded" in steps and "4111x" not in steps
 
 
-async def test_a_response_with_no_tool_started_is_asked_for_again(file, world):
-    await leave_dead(file, world, call_id="id")
-    begun = '{"0/2": {"provider": "", "parts": 0, "whole": false}}'
-    file.sql(f"INSERT INTO trio_agents_steps (call, entries) VALUES ('id', '{begun}')")
+async def test_a_response_with_no_tool_started_is_asked_for_again(file):
+    @tool(read_only=True)
+    async def look() -> None: ...
+
+    remains, model = Remains(file), ScriptedModel("Done.")
     async with file.store() as store:
-        result = await Agent(ScriptedModel("Done."), tools=[world.book], store=store).resume("id")
-    assert [bool(it.parts) for it in result.messages[1::2]] == [True, True]
-    assert len(result.messages) == 4
+        first = by_round(tool_call("look"), ["Half", Pause(1000)])
+        async with Agent(first, tools=[look], store=store).stream_text(
+            "go", call_id="id"
+        ) as pieces:
+            await anext(pieces)
+            remains.take()
+    async with remains.store() as store:
+        result = await Agent(model, tools=[look], store=store).resume("id")
+    assert (said(result.messages), len(result.messages), len(model.requests)) == ("Done.", 4, 1)
 
 
 async def test_a_sub_agents_compensator_is_found_behind_a_tool_of_the_same_name(file, world):
@@ -169,15 +175,15 @@ async def test_an_expired_call_is_undone_before_its_id_runs_again(file, world):
         await leave_dead(file, world, call_id="id")
         file.sql("UPDATE trio_agents_headers SET expires = 1")
         await agent.run("go", call_id="id")
-    assert (world.lines("unbook"), world.standing) == ([("a", "id:1:1.0")], ["a", "b", "c"])
+    assert (world.keys("unbook"), world.standing) == (["id:1:1.0"], ["a", "b", "c"])
 
 
 @pytest.mark.parametrize("state", ["undone", "resumable"])
 async def test_a_call_that_loses_the_race_for_its_id_gets_the_winners_result(file, world, state):
-    async def claim_late(row, **changes):
+    async def claim_late(lease, header):
         seen.set()
         await won.wait()
-        return await claim(row, **changes)
+        return await claim(lease, header)
 
     async def lose():
         results.append(await world.trip(ours).run("go", call_id="id"))
@@ -187,26 +193,26 @@ async def test_a_call_that_loses_the_race_for_its_id_gets_the_winners_result(fil
     async with file.store() as ours, file.store() as theirs, trio.open_nursery() as nursery:
         if state == "undone":
             await world.trip(theirs).abandon("id")
-        results, claim, ours.database.claim = [], ours.database.claim, claim_late
+        results, claim, ours.claim = [], ours.claim, claim_late
         nursery.start_soon(lose)
         await seen.wait()
         result = await world.trip(theirs).run("go", call_id="id")
         won.set()
-    assert results == [result]
+    assert [(it.messages, it.replayed) for it in results] == [(result.messages, True)]
     assert [item for item, _ in world.lines("book")].count("c") == 1
 
 
 @pytest.mark.parametrize("resumes", [False, True])
 async def test_a_record_that_is_pruned_as_its_id_is_used_again(file, resumes):
-    async def pruned_meanwhile(id):
+    async def pruned_meanwhile(ids):
         if looks.pop():
             file.sql("DELETE FROM trio_agents_headers")
-        return await look(id)
+        return await look(ids)
 
     async with file.store() as store:
         agent, looks = Agent(ScriptedModel("one", "two"), store=store), [True] + [False] * resumes
         await agent.run("go", call_id="id")
-        look, store.database.call = store.database.call, pruned_meanwhile
+        look, store.load = store.load, pruned_meanwhile
         if resumes:
             with pytest.raises(UsageError, match="no call 'id'"):
                 await agent.resume("id")
@@ -226,22 +232,18 @@ async def test_abandoning_waits_for_a_live_call(file, nursery):
         assert (await agent.abandon("id")).state == "committed"
 
 
-async def test_a_parked_call_stays_parked_if_it_could_not_be_abandoned(file):
-    async def park(request):
-        return Park()
-
+async def test_an_abandoned_call_whose_tools_cannot_be_listed_is_left_for_recovery(file):
     async def unlisted(invocation):
         raise OSError("no tools today")
 
-    pay = tool(lambda: "paid", name="pay", approval=True)
     async with file.store() as store:
-        agent = Agent(by_round(tool_call("pay")), tools=[pay], store=store, approver=park)
+        shop = Shop(store)
         with pytest.raises(CallParkedError):
-            await agent.run("go", call_id="id")
-        with pytest.raises(OSError, match="no tools today"):
-            await Agent(ScriptedModel(), tools=unlisted, store=store).abandon("id")
-    async with file.store() as store:
-        assert (await Calls(store).get("id")).state == "parked"
+            await shop.agent.run("go", call_id="id")
+        record = await Agent(ScriptedModel(), tools=unlisted, store=store).abandon("id")
+        assert (record.state, "no tools today" in record.unsettled[0].error) == ("dead", True)
+        assert (await shop.agent.recover()).undone
+    assert (shop.ledger.undone, shop.paid) == (["b", "a"], [])
 
 
 async def test_a_call_that_is_not_durable_ends_the_record_of_one_inside_it(file, world):
@@ -263,39 +265,38 @@ async def test_a_call_that_is_not_durable_ends_the_record_of_one_inside_it(file,
     )
 
 
-async def test_a_call_that_outlives_the_one_around_it_starts_no_tool_off_the_record(file, world):
-    class Held:
-        async def shape(self, messages, invocation):
-            begun.set()
-            await ended.wait()
-            return messages
+@pytest.mark.parametrize("fails", [False, True])
+async def test_a_call_that_outlives_the_one_that_started_it_has_its_own_record_and_id(file, fails):
+    async def wait() -> None:
+        booked.set()
+        await ended.wait()
+        if fails:
+            raise OSError("down")
 
     async def stray():
-        with pytest.raises(CallStoppedError, match="has ended"):
-            await Agent(by_round(booking("a")), tools=[world.book], window=Held()).run("go")
+        with suppress(OSError):
+            await inner.run("go", call_id="stray")
 
-    async def launch() -> str:
+    async def launch() -> None:
         nursery.start_soon(stray)
-        await begun.wait()
-        return "launched"
+        await booked.wait()
 
-    begun, ended = trio.Event(), trio.Event()
-    async with file.store() as store, trio.open_nursery() as nursery:
-        await Agent(by_round(tool_call("launch"), "ok"), tools=[launch], store=store).run("go")
-        ended.set()
-    assert (world.lines("book"), file.open_rows()) == ([], 0)
+    ledger, booked, ended = Ledger(), trio.Event(), trio.Event()
+    async with file.store() as store:
+        model = by_round(tool_call("book", item="a"), tool_call("wait"), "ok")
+        inner = Agent(model, tools=[ledger.book, wait], store=store)
+        async with trio.open_nursery() as nursery:
+            await Agent(by_round(tool_call("launch"), "ok"), tools=[launch], store=store).run("go")
+            assert [it.id for it in await Calls(store).list("running")] == ["stray"]
+            ended.set()
+        assert (await Calls(store).get("stray")).state == ("undone" if fails else "committed")
+    assert (ledger.undone, file.open_rows()) == (["a"] * fails, 0)
 
 
 async def test_an_undo_whose_last_write_has_no_reply_is_not_called_a_commit(file, world):
-    async def unanswered(change, *arguments, **options):
-        result = await write(change, *arguments, **options)
-        if options.get("owed"):
-            raise CommitUnknownError("no reply")
-        return result
-
     async with file.store() as store:
-        write, store.database.writer.write = store.database.writer.write, unanswered
+        fail_once(store, lambda it: it.then != "keep", CommitUnknownError, lands=True)
         with pytest.raises(ModelError) as caught:
             await world.trip(store, fails=True).run("go")
-    assert "StoreError" in str(caught.value.__notes__)
+    assert [type(error) for error in caught.value.other_errors] == [StoreError]
     assert (world.standing, file.open_rows()) == ([], 0)

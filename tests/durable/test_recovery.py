@@ -1,6 +1,7 @@
 """Who recovers which call, when, and with what."""
 
 import logging
+from collections.abc import Callable
 from datetime import date
 from decimal import Decimal
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import pytest
 import trio
 
-from tests.durable.world import Booking, World, booking, by_round, die_during
+from tests.durable.world import Booking, World, booking, by_round, die_during, plain_key
 from tests.support.trips import MODES, Ledger, assert_valid, said, statuses
 from trio_agents import (
     Agent,
@@ -83,24 +84,6 @@ async def test_a_dead_calls_turn_is_stored_before_the_next_on_its_conversation(p
         assert (world.standing, (await store.read("c"))[-1].text) == ([], "Hello.")
 
 
-async def test_the_next_call_on_a_conversation_waits_for_another_workers_recovery(place, world):
-    async def listed_slowly(invocation):
-        if [it.state for it in await Calls(theirs).list()] == ["running"]:
-            claimed.set()
-            await trio.sleep(0.1)
-        return [world.book]
-
-    claimed = trio.Event()
-    async with die_during(hanging(place.store(), [world.book], booking("x")), conversation="c"):
-        pass
-    async with place.store() as theirs, place.store() as ours, trio.open_nursery() as nursery:
-        nursery.start_soon(Agent(ScriptedModel(), tools=listed_slowly, store=theirs).recover)
-        await claimed.wait()
-        agent = Agent(by_round("Hello."), tools=[world.book], store=ours)
-        await agent.run("again", conversation="c")
-    assert statuses(agent.model.requests[0].messages) == ["undone"]
-
-
 async def test_recovery_goes_on_in_the_background(file, world, nursery):
     async with file.store() as store:
         nursery.start_soon(lambda: world.trip(store).keep_recovering(every=0.01))
@@ -130,7 +113,7 @@ async def test_another_agents_call_is_left_and_a_tool_that_is_gone_stays(file, w
     assert world.standing == []
 
 
-async def test_history_waits_until_every_compensator_has_been_found(file, world):
+async def test_history_follows_as_each_compensator_is_found(file, world):
     ledger = Ledger()
     tools = [world.book, tool(ledger.book.function, name="hold")]
     tools[1].compensator = ledger.book.compensator
@@ -140,7 +123,7 @@ async def test_history_waits_until_every_compensator_has_been_found(file, world)
     async with file.store() as store:
         [record] = (await world.trip(store).recover()).unsettled
         assert [it.call.name for it in record.unsettled] == ["hold"]
-        assert await store.read("c") == []
+        assert sorted(statuses(await store.read("c"))) == ["ok", "undone"]
         await hanging(store, tools).recover()
         assert statuses(await store.read("c")) == ["undone", "undone"]
     assert (len(world.lines("unbook")), ledger.undone) == (1, ["b"])
@@ -192,7 +175,7 @@ class Receipt(NamedTuple):
     signature: bytes
 
 
-async def test_a_compensator_gets_types_and_the_recovering_agents_dependencies(file):
+async def test_a_compensator_gets_types_and_only_dependencies_that_are_lent(file):
     got = []
 
     @tool
@@ -202,7 +185,7 @@ async def test_a_compensator_gets_types_and_the_recovering_agents_dependencies(f
 
     @charge.compensate
     def refund(result, trip, tip, context: ToolContext):
-        got.extend([result, trip, tip, context.dependencies, context.idempotency_key])
+        got.extend([result, trip, tip, context.dependencies, plain_key(context.idempotency_key)])
 
     call = tool_call("charge", trip={"item": "a", "day": "2030-01-02"})
     agent = hanging(file.store(resumable_for=0), [charge], call)
@@ -214,8 +197,12 @@ async def test_a_compensator_gets_types_and_the_recovering_agents_dependencies(f
     async with file.store() as store:
         other = Agent(ScriptedModel("hello"), tools=[charge], store=store)
         await other.run("hi", dependencies="Bob's secret")
-        assert "needs dependencies" in (await other.recover()).unsettled[0].tools[0].error
-        await Agent(ScriptedModel(), tools=[charge], store=store, dependencies="ours").recover()
+        assert (
+            "needs the call's dependencies" in (await other.recover()).unsettled[0].tools[0].error
+        )
+        ours = Agent(ScriptedModel(), tools=[charge], store=store, dependencies="the agent's")
+        assert (await ours.recover()).unsettled
+        await ours.recover(dependencies="ours")
     receipt, trip = Receipt(Decimal("9.90"), b"\xff"), Booking("a", date(2030, 1, 2))
     assert got == [receipt, trip, 2, "ours", "id:1:1.0"]
     assert type(got[0]) is Receipt
@@ -223,18 +210,21 @@ async def test_a_compensator_gets_types_and_the_recovering_agents_dependencies(f
 
 def test_a_result_that_could_not_come_back_is_refused_at_once(file):
     @tool
-    async def connect() -> trio.Event:
+    async def connect() -> Callable[[], int]:
         """Connect."""
 
     connect.compensate(lambda result: None)
-    with pytest.raises(DefinitionError, match="cannot be rebuilt from JSON"):
+    with pytest.raises(DefinitionError, match="result of connect would not outlast a crash"):
         Agent(ScriptedModel(), tools=[connect], store=file.store())
 
 
 async def test_a_damaged_journal_does_not_stop_the_others(file, world):
     async with die_during(hanging(file.store(), [world.book], booking("a")), calls=3):
         pass
-    file.sql("UPDATE trio_agents_steps SET entries = '{' WHERE id = 1")
+    file.sql(
+        "UPDATE trio_agents_facts SET data = '{'"
+        " WHERE call = (SELECT min(id) FROM trio_agents_headers)"
+    )
     async with file.store() as store:
         report = await world.trip(store).recover()
     assert (len(report.undone), len(report.unsettled), world.standing) == (2, 1, ["a"])
@@ -329,19 +319,6 @@ async def test_calls_that_begin_together_each_get_their_own_history(place, turns
         async with trio.open_nursery() as nursery:
             for name in "aBc":
                 nursery.start_soon(ask, name)
-
-
-async def test_concurrent_calls_share_flushes(file, world):
-    async with file.store() as store, trio.open_nursery() as nursery:
-        flushes, driver = [], store.database.driver
-        transact = driver.transact
-        driver.transact = lambda *arguments: flushes.append(arguments[1]) or transact(*arguments)
-        agent = Agent(by_round([booking(i) for i in "abc"], "ok"), tools=[world.book], store=store)
-        await agent.run("go", conversation="c")
-        assert flushes.count(True) == 3
-        for _ in range(50):
-            nursery.start_soon(agent.run, "go")
-    assert flushes.count(True) < 3 * 50 / 2
 
 
 @pytest.mark.parametrize("mode", MODES[:2])

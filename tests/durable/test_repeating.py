@@ -127,7 +127,7 @@ async def test_an_inner_call_id_that_has_committed_gives_the_stored_result(place
         assert (await inner.run("go", call_id="order")).output == "Booked."
         with pytest.raises(UsageError, match="another prompt"):
             await inner.run("stop", call_id="order")
-    assert world.lines("book") == [("a", "order:1:1.0")]
+    assert world.keys() == ["order:1:1.0"]
 
 
 async def test_an_inner_call_that_was_undone_leaves_no_result_and_gets_new_keys(file, world):
@@ -247,7 +247,7 @@ async def test_an_inner_id_is_not_run_again_while_its_outer_call_waits(place, wo
                 await agent.run("go", call_id=call_id)
         await outer.abandon("outer")
         await inner.run("go", call_id="order")
-    assert (world.standing, world.lines("unbook")) == (["a"], [("a", "order:1:1.0")])
+    assert (world.standing, world.keys("unbook")) == (["a"], ["order:1:1.0"])
 
 
 async def test_an_inner_call_that_is_cancelled_at_any_point_frees_its_id(file, world):

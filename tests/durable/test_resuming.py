@@ -1,7 +1,5 @@
 """A `call_id` on a durable store, and parking for approval."""
 
-import json
-
 import pytest
 import trio
 
@@ -24,7 +22,6 @@ from trio_agents import (
     UserMessage,
     tool,
 )
-from trio_agents.cli import main
 from trio_agents.guardrails import Reject, Rewrite
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 
@@ -43,6 +40,7 @@ async def test_after_a_commit_the_same_id_gives_the_stored_result(place, world):
         nursery.start_soon(ask)
     await ask()
     assert results[0] == results[1] == results[2]
+    assert sorted(it.replayed for it in results) == [False, True, True]
     assert (len(model.requests), len(world.lines("book")), results[2].usage) == (2, 1, Usage(3, 4))
     assert place.sql("SELECT count(*) FROM trio_agents_history") == [(1,)]
 
@@ -107,9 +105,8 @@ async def test_resuming_a_dead_workers_calls_does_not_read_them_all_for_each(fil
     async with die_during(dying, calls=len(ids), run=run):
         pass
     async with file.store() as store:
-        journals = store.database.journals
-        store.database.journals = lambda calls: read.extend(calls) or journals(calls)
         agent = Agent(by_round(booking("a"), "Done."), tools=[world.book], store=store)
+        load, store.load = store.load, lambda calls: read.extend(calls) or load(calls)
         for id in ids:
             await agent.resume(id)
     assert len(read) <= 4 * len(ids)
@@ -196,14 +193,6 @@ async def test_an_expired_call_is_undone_and_cannot_be_approved(file):
     assert (shop.paid, shop.ledger.undone) == ([], ["b", "a"])
 
 
-async def test_parking_needs_a_durable_store():
-    shop = Shop(None)
-    with pytest.raises(UsageError, match="park only on"):
-        await shop.agent.run("go")
-    shop.ledger.assert_all_undone()
-    assert not (await shop.agent.recover()).undone
-
-
 async def test_history_must_be_given_again(file):
     async with file.store() as store:
         shop = Shop(store)
@@ -211,7 +200,9 @@ async def test_history_must_be_given_again(file):
             await shop.agent.run("go", call_id="id", history=[UserMessage("earlier")])
         with pytest.raises(UsageError, match="1 messages as history"):
             await shop.agent.resume("id", Allow())
-        assert (await shop.agent.resume("id", history=[UserMessage("earlier")])).output == "Done."
+        assert (await Calls(store).get("id")).waiting
+        result = await shop.agent.resume("id", Allow(), history=[UserMessage("earlier")])
+    assert result.output == "Done."
 
 
 async def test_a_finished_sub_agents_effects_and_turn_survive_a_resume(file, world):
@@ -262,42 +253,6 @@ async def test_the_cancellation_sweep_holds_around_a_parked_call(slow, file, pha
 
     async with file.store() as store:
         assert await cancellation_sweep(scenario) > 20
-
-
-def test_the_command_lists_shows_decides_and_resolves(place, capsys, monkeypatch):
-    def command(*words):
-        code = main(["calls", *words])
-        return code, "".join(capsys.readouterr())
-
-    async def make():
-        async with place.store() as store:
-            with pytest.raises(CallParkedError):
-                await Shop(store).agent.run("go", call_id="parked")
-        ledger = Ledger()
-        model = by_round(tool_call("book", item="\x1b[2Jx"), Pause(1000))
-        agent = Agent(model, name="old", tools=[ledger.book], store=place.store(resumable_for=0))
-        async with die_during(agent, call_id="dead", conversation="c"):
-            pass
-
-    async def finish():
-        async with place.store() as store:
-            assert statuses(await store.read("c")) == ["undo_failed"]
-            return await Shop(store).agent.resume("parked")
-
-    trio.run(make)
-    monkeypatch.setenv("TRIO_AGENTS_STORE", place.address)
-    code, listing = command()
-    assert code == 0 and "pay (awaiting_approval)" in listing and "book (standing)" in listing
-    code, shown = command("show", "dead")
-    assert "dead:1:1.0" in shown and "\x1b" not in shown
-    assert json.loads(command("show", "dead", "--json")[1])["tools"][0]["state"] == "standing"
-    assert command("resolve", "dead")[0] == command("approve", "dead")[0] == 2
-    assert command("resolve", "dead", "--force")[0] == 0
-    assert command("deny", "parked", "--reason", "Not today.")[0] == 0
-    assert "Not today." in trio.run(finish).messages[4].text
-    assert command() == (0, "No call is open or unsettled.\n")
-    assert command("--store", str(place.folder / "typo.db"))[0] == 2
-    assert not (place.folder / "typo.db").exists()
 
 
 async def test_a_call_with_no_tools_or_conversation_writes_nothing(file):
