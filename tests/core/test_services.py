@@ -137,7 +137,7 @@ def test_sweep_of_the_blocking_mode_by_ctrl_c():
             self.steps, self.heard, self.armed = steps, threading.Event(), True
 
         def before_task_step(self, task):
-            if task.name.startswith(("trio_agents", "book")):
+            if task.name.startswith(("trio_agents", "round", "book")):
                 self.steps -= 1
                 while self.steps == -1 and not self.heard.is_set():
                     signal.pthread_kill(caller, signal.SIGINT)

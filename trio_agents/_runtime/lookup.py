@@ -9,7 +9,7 @@ from attrs import evolve, frozen
 from .._ledger.entries import CallEntry, RunEntry
 from .._ledger.facts import Key, Lender
 from .._offload import maybe_await
-from .._tools.context import LostDependencies
+from .._tools.context import LostDependencies, NoDependenciesError
 from .._tools.signatures import Compensator
 from .._tools.tool import AnyTool
 from .._tools.toolbox import ToolSupply
@@ -19,6 +19,7 @@ from .._vocabulary.results import Invocation
 from ..stores._protocol import DurableStore
 from .log import Binding
 from .plan import DependenciesFor, Plan, qualified_name
+from .settling import needs_dependencies
 from .stored import Found
 
 _SCRIPTS = ("__main__", "__mp_main__")
@@ -196,7 +197,7 @@ class Lookup:
         return self._listed[key]
 
     async def missing(self) -> dict[Key, str]:
-        """Why each tool that waits, and each effect or commit action, has no code here."""
+        """Why each tool that waits, and each effect or commit action, cannot run here."""
         ledger, found = self._found.ledger, {}
         for run in ledger.runs_under(()) if ledger.calls else ():
             call = ledger.call_of(run)
@@ -211,6 +212,10 @@ class Lookup:
                         tool.convert(run.waiting.call)
                     except errors.ToolArgumentsError as error:
                         found[run.key] = str(error)
+                elif needs_dependencies(run) and (it := run.started):
+                    dependencies = await self.dependencies(call, it.agent, it.dependencies)
+                    if type(dependencies) is LostDependencies:
+                        found[run.key] = str(NoDependenciesError())
         return found
 
     async def bindings(

@@ -60,6 +60,12 @@ def is_due(run: RunEntry, tool: AnyTool | None) -> bool:
     return function is not None and function.idempotent
 
 
+def needs_dependencies(run: RunEntry) -> bool:
+    """Whether its compensator or commit action has been stopped where it used lost ones."""
+    error = run.attempt and run.attempt.error
+    return error is not None and error.kind == NoDependenciesError.__name__
+
+
 def unsettled(log: Log, run: RunEntry, error: BaseException | None = None) -> UnsettledEffect:
     """What to report of it. `error` is given where the ledger does not have the cause."""
     state: Literal["in_doubt", "standing", "incomplete"] = "standing"
@@ -188,8 +194,7 @@ class Settler:
         tool = binding.tool
         function = tool.compensator if is_undo else tool.commit_action
         assert function is not None and started is not None and started.arguments is not None
-        dependencies = binding.invocation.dependencies
-        if type(dependencies) is LostDependencies and {*function.contexts.values()} - {Any}:
+        if type(binding.invocation.dependencies) is LostDependencies and needs_dependencies(run):
             raise _NotStarted(NoDependenciesError())
         try:
             arguments = started.arguments.load(lambda: tool.arguments_codec)
