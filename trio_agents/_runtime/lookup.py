@@ -19,7 +19,7 @@ from .._vocabulary.results import Invocation
 from ..stores._protocol import DurableStore
 from .log import Binding
 from .plan import DependenciesFor, Plan, qualified_name
-from .settling import needs_dependencies
+from .settling import needs_dependencies, values_of
 from .stored import Found
 
 _SCRIPTS = ("__main__", "__mp_main__")
@@ -204,19 +204,26 @@ class Lookup:
             waits = run.awaits_decision and not call.dropped
             if waits and run.waiting and run.waiting.external and _is_lent(ledger.root, run):
                 continue
-            if waits or run.is_unsettled or run.action in ("pending", "failed"):
-                if isinstance(tool := await self.tool(call, run), str):
-                    found[run.key] = tool
-                elif waits and run.waiting:
-                    try:
-                        tool.convert(run.waiting.call)
-                    except errors.ToolArgumentsError as error:
-                        found[run.key] = str(error)
-                elif needs_dependencies(run) and (it := run.started):
-                    dependencies = await self.dependencies(call, it.agent, it.dependencies)
-                    if type(dependencies) is LostDependencies:
-                        found[run.key] = str(NoDependenciesError())
+            is_open = waits or run.is_unsettled or run.action in ("pending", "failed")
+            if is_open and (why := await self._obstacle(call, run)):
+                found[run.key] = why
         return found
+
+    async def _obstacle(self, call: CallEntry, run: RunEntry) -> str | None:
+        if isinstance(tool := await self.tool(call, run), str):
+            return tool
+        try:
+            if run.started is not None:
+                values_of(run, tool)
+            elif run.waiting is not None:
+                tool.convert(run.waiting.call)
+        except (errors.FormatError, errors.ToolArgumentsError) as error:
+            return str(error)
+        if (it := run.started) and needs_dependencies(run):
+            dependencies = await self.dependencies(call, it.agent, it.dependencies)
+            if type(dependencies) is LostDependencies:
+                return str(NoDependenciesError())
+        return None
 
     async def bindings(
         self, observer: Observer, *, to_run: bool = True

@@ -66,6 +66,21 @@ def needs_dependencies(run: RunEntry) -> bool:
     return error is not None and error.kind == NoDependenciesError.__name__
 
 
+def values_of(run: RunEntry, tool: AnyTool) -> tuple[dict[str, Any], Any, Notes]:
+    """Its arguments, its result and what it remembered. Raises `FormatError` if one is unfit."""
+    assert run.started is not None and run.started.arguments is not None
+    value = run.ended.result if run.ended and run.returned else None
+    try:
+        return (
+            run.started.arguments.load(lambda: tool.arguments_codec),
+            value and value.load(lambda: tool.result_codec),
+            Notes(run.remembered and run.remembered.load(any_codec)),
+        )
+    except Exception as error:
+        why = f"its stored arguments or result do not fit {tool.name}: {error}"
+        raise errors.FormatError(why) from None
+
+
 def unsettled(log: Log, run: RunEntry, error: BaseException | None = None) -> UnsettledEffect:
     """What to report of it. `error` is given where the ledger does not have the cause."""
     state: Literal["in_doubt", "standing", "incomplete"] = "standing"
@@ -193,17 +208,13 @@ class Settler:
             raise _NotStarted(errors.ToolError(binding or "its tool is not known here"))
         tool = binding.tool
         function = tool.compensator if is_undo else tool.commit_action
-        assert function is not None and started is not None and started.arguments is not None
+        assert function is not None and started is not None
         if type(binding.invocation.dependencies) is LostDependencies and needs_dependencies(run):
             raise _NotStarted(NoDependenciesError())
         try:
-            arguments = started.arguments.load(lambda: tool.arguments_codec)
-            value = run.ended.result if run.ended and run.returned else None
-            result = value and value.load(lambda: tool.result_codec)
-            notes = Notes(run.remembered and run.remembered.load(any_codec))
-        except Exception as error:
-            why = f"its stored arguments or result do not fit {tool.name}: {error}"
-            raise _NotStarted(errors.FormatError(why)) from None
+            arguments, result, notes = values_of(run, tool)
+        except errors.FormatError as error:
+            raise _NotStarted(error) from None
         context = ToolContext[Any](binding.invocation, run.ran_as, started.idempotency_key)
         keywords = function.keywords(arguments, evolve(context, notes=notes))
         return function, partial(function.function, result, **keywords), binding
