@@ -64,3 +64,17 @@ async def store(new_store):
 @pytest.fixture
 def bank():
     return Bank()
+
+
+@pytest.fixture
+def postgres_server():
+    """A test may stop it."""
+    server = shared_server()
+    yield server
+    if not server.running:
+        server.start()
+
+
+@pytest.fixture
+def postgres(postgres_server, tmp_path):
+    return Place(tmp_path, postgres_server.new_database())
