@@ -437,7 +437,7 @@ class Call(Generic[T]):
             del self.channel.on_overflow
             self.channel.close()
         # End the reference cycles, which would leave every call's files to the cycle collector.
-        self.log.before_flush.pop(self.on_stop, None)  # type: ignore[arg-type]
+        self.log.before_flush.pop(self, None)
         self.on_stop = self.caller = self.lock = None
         del self.own_frame
 
@@ -455,6 +455,7 @@ class Call(Generic[T]):
             return
         error = self.error() if self.errors or self.unsettled else None
         if isinstance(error, errors.CallParkedError) and self.state is State.PARKED:
+            self.observer.notify("on_parked")
             error = error.__cause__
         if error is not None:
             self.observer.notify("on_error", error)
