@@ -1,62 +1,51 @@
 """The ASGI app. Requests are read on the server's loop, and calls run on Trio."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager
 from functools import partial
-from importlib.resources import files
 from typing import Any
 
-import trio
-from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.requests import Request
 from starlette.routing import Route, Router
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .._calling.blocking import in_trio
+from .._calling.options import DEFAULT
 from .._front.agent import Agent
-from .._vocabulary import messages
+from .._offload import require_async
 from .._vocabulary.errors import DefinitionError
 from ..asyncio import AsyncioAgent
 from ..asyncio._either_loop import from_trio, on_trio, require_asyncio
-from ._access import Auth, Gate, User, stored_as
-from ._ag_ui import AGUIBody, AGUINarrator
-from ._ai_sdk import AISDKBody, AISDKNarrator
-from ._calls import Calls, Options
-from ._failures import Refusal, json_response, report
-from ._narrator import Narrator
-from ._questions import ApprovalBody, ConversationBody, RunBody, read_body
+from . import _console, _endpoints
+from ._access import Auth, ConsoleAuth, Gate, identify_operator
+from ._asgi import Endpoint, Exchange, PageFile, told_of_shutdown
+from ._bodies import check, read_body
+from ._calls import Options, UserCalls
+from ._failures import Refusal
+from ._following import Client
 
-_PAGE = {
-    "/": ("index.html", "text/html"),
-    "/chat.css": ("chat.css", "text/css"),
-    "/chat.js": ("chat.js", "text/javascript"),
-}
-_PAGE_HEADERS = {
-    "content-security-policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
-        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
-    ),
-    "x-content-type-options": "nosniff",
-    "referrer-policy": "same-origin",
-    "cache-control": "no-cache",
-}
+_LONGEST_APPROVAL = 365 * 86_400.0  # JSON, in which a call keeps it, has no infinity.
 
 
 class AgentApp:
-    """An ASGI app for one agent. A client that leaves, or asks to stop, undoes its call.
+    """An ASGI app for one agent. Any number of workers may serve it from one durable store.
+
+    A background call goes on when its client leaves. Any other is undone then.
 
     Args:
-        output: The type of each answer.
+        output: The type of each answer, if not the agent's.
         token: A secret that clients send as `Authorization: Bearer`. They all count as one user.
         auth: Gives a request's user, or `None` to refuse it. Each has conversations of their own.
+        console: Gives the name of a request's operator, or `None`. Without it there is no console.
+        background: Whether every call is a background call, and not only those that ask.
+        client_tools: Whether a client may offer the model tools that it runs itself.
+        client_context: Whether a client may add context to a message.
         allowed_hosts: The names, besides `localhost`, by which clients reach the server.
         allowed_origins: Other sites whose pages may call the app.
-        max_body: The size of a request, in bytes.
-        max_calls: Calls at once. One more gets a 503.
+        max_body: The size of a request, in bytes, without the messages before its last.
+        max_calls: Calls at once on this worker. One more gets a 503.
         keep_alive: The longest silence on a stream, in seconds.
-        approval_timeout: How long `ask_browser` waits before it denies, in seconds.
+        approval_timeout: How long a call waits for `ask_browser` before it is undone, in seconds.
         page: Whether to serve the chat page.
     """
 
@@ -64,9 +53,13 @@ class AgentApp:
         self,
         agent: Agent | AsyncioAgent,
         *,
-        output: object = str,
+        output: object = DEFAULT,
         token: str | None = None,
         auth: Auth | None = None,
+        console: ConsoleAuth | None = None,
+        background: bool = False,
+        client_tools: bool = False,
+        client_context: bool = False,
         allowed_hosts: Iterable[str] = (),
         allowed_origins: Iterable[str] = (),
         max_body: int = 8 * 1024 * 1024,
@@ -83,160 +76,114 @@ class AgentApp:
             raise DefinitionError(
                 "max_body, max_calls, keep_alive and approval_timeout must be above zero"
             )
+        if console is not None:
+            require_async("console hook", console)
         self.agent.stream("", output=output)  # It is cold: this only refuses a bad type early.
         self._gate = Gate(token, auth, allowed_hosts, allowed_origins)
-        self._max_body = max_body
-        options = Options(
+        self._options = Options(
             output=output,
+            background=background,
+            client_tools=client_tools,
+            client_context=client_context,
+            max_body=max_body,
             max_calls=max_calls,
             keep_alive=keep_alive,
-            approval_timeout=approval_timeout,
+            approval_timeout=min(approval_timeout, _LONGEST_APPROVAL),
         )
-        self._calls = Calls(self.agent, options)
-        posts: dict[str, _Handler] = {
-            "/run": self._run,
-            "/ag-ui": partial(self._stream, AGUIBody, AGUINarrator),
-            "/ai-sdk": partial(self._stream, AISDKBody, AISDKNarrator),
-            "/stop": self._stop,
-            "/approve": self._approve,
-            "/history": self._history,
-        }
-        routes = [
-            Route(path, _Endpoint(self._gate, handler), methods=["POST"])
-            for path, handler in posts.items()
-        ]
-        for path, (name, kind) in _PAGE.items() if page else ():
-            content = files(__package__).joinpath("page", name).read_bytes()
-            response = Response(content, headers=_PAGE_HEADERS, media_type=kind)
-            routes.append(Route(path, response, methods=["GET"]))
-        self._router: ASGIApp = Router(routes, lifespan=self.lifespan)
+        self._calls = UserCalls(self.agent, self._options)
+        self._router: ASGIApp = Router([*self._routes(page, console)], lifespan=self.lifespan)
         if self._gate.origins:
             self._router = CORSMiddleware(
                 self._router,
                 allow_origins=self._gate.origins,
-                allow_methods=["POST"],
+                allow_methods=["GET", "POST"],
                 allow_headers=["*"],
                 allow_credentials=True,
             )
 
+    def _routes(self, page: bool, console: ConsoleAuth | None) -> Iterator[Route]:
+        for method, table in (("POST", _endpoints.POSTS), ("GET", _endpoints.GETS)):
+            for path, (shape, handler) in table.items():
+                yield Route(
+                    path, Endpoint(partial(self._for_user, shape, handler)), methods=[method]
+                )
+        if page:
+            yield Route("/", Endpoint(PageFile("index.html")), methods=["GET"])
+        for name in PageFile.assets() if page or console else ():
+            yield Route(f"/{name}", Endpoint(PageFile(name)), methods=["GET"])
+        if console is not None:
+            show = partial(self._console_page, console, PageFile("console.html"))
+            yield Route("/console", Endpoint(show), methods=["GET"])
+            for path, (shape, act) in _console.POSTS.items():
+                for_operator = partial(self._for_operator, console, shape, act)
+                yield Route(path, Endpoint(for_operator), methods=["POST"])
+
     async def shut_down(self) -> None:
-        """Answer new calls with a 503, stop those that run, and wait until they are undone."""
-        await on_trio(self._calls.stop_all)
+        """Answer new calls with a 503, hand background calls over, and undo the others."""
+        await on_trio(self._calls.shut_down)
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
-        """Undoes dead calls at the start, and running ones at the end. A mount passes it on."""
+        """Recovers calls at the start, and shuts down at the end. A mount passes it on."""
         if self._is_for_asyncio:
             require_asyncio()
-        await on_trio(self._calls.start)
-        yield
-        await self.shut_down()
+        await on_trio(self._calls.host.start)
+        try:
+            with told_of_shutdown(self._calls.host.close_soon):
+                yield
+        finally:
+            await self.shut_down()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._router(scope, receive, send)
-        exchange = _Exchange(receive, send)
+        exchange = Exchange(receive, send)
         try:
             self._gate.check_source(Request(scope))
         except Refusal as refusal:
             return await refusal.response()(scope, exchange.receive, exchange.send)
         await self._router(scope, exchange.receive, exchange.send)
 
-    async def _run(self, request: Request, user: User, send: Send) -> Response:
-        question = (await read_body(request, RunBody, self._max_body)).question()
-        return await on_trio(self._calls.answer, user, question, from_trio(request.receive))
+    async def _for_user(
+        self, shape: type[Any], handler: _endpoints.Handler, request: Request, send: Send
+    ) -> object:
+        if not self._calls.host.has_started:
+            # Before the hook, whose context variables the runner's own calls must not inherit.
+            await on_trio(self._calls.host.runner)
+        user = await self._gate.identify(request)
+        if request.method == "POST":
+            body = await read_body(request, shape, self._options.max_body)
+        else:
+            body = check(request.path_params, shape)
+        client = Client(
+            user,
+            from_trio(request.receive),
+            from_trio(send),
+            background=self._options.background or _has_flag(request, "background"),
+            waits=_has_flag(request, "wait"),
+        )
+        return await on_trio(handler, self._calls, client, body)
 
-    async def _stream(
+    async def _console_page(
+        self, hook: ConsoleAuth, file: PageFile, request: Request, send: Send
+    ) -> object:
+        await identify_operator(hook, request)
+        return await file(request, send)
+
+    async def _for_operator(
         self,
-        shape: type[AGUIBody | AISDKBody],
-        protocol: type[Narrator],
+        hook: ConsoleAuth,
+        shape: type[Any],
+        act: Callable[..., Awaitable[object]],
         request: Request,
-        user: User,
         send: Send,
-    ) -> None:
-        narrator = protocol((await read_body(request, shape, self._max_body)).question())
-        receive = from_trio(request.receive)
-        await on_trio(self._calls.stream, user, narrator, receive, from_trio(send))
-
-    async def _stop(self, request: Request, user: User, send: Send) -> Response:
-        body = await read_body(request, ConversationBody, self._max_body)
-        return json_response({"stopped": await on_trio(self._calls.stop, user, body.conversation)})
-
-    async def _approve(self, request: Request, user: User, send: Send) -> Response:
-        body = await read_body(request, ApprovalBody, self._max_body)
-        await on_trio(self._calls.approve, user, body.approval, body.allow)
-        return json_response({})
-
-    async def _history(self, request: Request, user: User, send: Send) -> Response:
-        body = await read_body(request, ConversationBody, self._max_body)
-        stored = await on_trio(self.agent.store.read, stored_as(user, body.conversation))
-        return json_response({"agent": self.agent.name, "messages": _for_display(stored)})
+    ) -> object:
+        operator = await identify_operator(hook, request)
+        body = await read_body(request, shape, self._options.max_body)
+        return await on_trio(act, self._calls, operator, body)
 
 
-_Handler = Callable[[Request, User, Send], Awaitable[Response | None]]
-
-
-class _Endpoint:
-    def __init__(self, gate: Gate, handler: _Handler) -> None:
-        self._gate = gate
-        self._handler = handler
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        try:
-            response = await self._handler(request, await self._gate.identify(request), send)
-        except ClientDisconnect:
-            return
-        except Refusal as refusal:
-            response = refusal.response()
-        except HTTPException as error:  # An auth hook's, written for Starlette or FastAPI.
-            response = Refusal(error.status_code, "refused", str(error.detail)).response()
-        except Exception as error:
-            response = report(error).response()
-        if response is not None:
-            with suppress(OSError):  # How ASGI 2.4 says that the client has gone.
-                await response(scope, receive, send)
-
-
-class _Exchange:
-    """Discards the unread part of a body during the reply, or hypercorn would wait for ever."""
-
-    def __init__(self, receive: Receive, send: Send) -> None:
-        self._receive = receive
-        self._send = send
-        self._body_is_read = False
-
-    async def receive(self) -> Message:
-        message = await self._receive()
-        self._body_is_read = not message.get("more_body")
-        return message
-
-    async def send(self, message: Message) -> None:
-        if self._body_is_read or not in_trio():
-            return await self._send(message)
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(self._discard)
-            await self._send(message)
-            nursery.cancel_scope.cancel()
-
-    async def _discard(self) -> None:
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-
-
-def _for_display(stored: Sequence[messages.Message]) -> list[dict[str, Any]]:
-    shown: list[dict[str, Any]] = []
-    arguments: dict[str, object] = {}
-    for message in stored:
-        match message:
-            case messages.UserMessage():
-                shown.append({"role": "user", "text": message.text})
-            case messages.AssistantMessage():
-                arguments = {call.id: call.arguments for call in message.tool_calls}
-                if message.text:
-                    cut = message.interrupted
-                    shown.append({"role": "assistant", "text": message.text, "interrupted": cut})
-            case messages.ToolResultMessage(id, name, _, status):
-                call = {"name": name, "arguments": arguments.get(id), "status": status}
-                shown.append({"role": "tool", "text": message.text, **call})
-    return shown
+def _has_flag(request: Request, name: str) -> bool:
+    if not request.scope.get("query_string"):
+        return False
+    return request.query_params.get(name, "0").lower() not in ("0", "false")

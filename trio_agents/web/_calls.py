@@ -1,268 +1,396 @@
-"""Calls on behalf of clients. Everything here runs on Trio."""
+"""What a user can do with their calls, through any worker. Everything here runs on Trio."""
 
-import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+import time
+from collections.abc import Sequence
 from typing import Any
 
 import trio
-from attrs import asdict, frozen
-from starlette.responses import Response
-from starlette.types import Receive, Send
+from attrs import define, frozen
 
+from .._background.handle import CallHandle
+from .._background.runner import Runner
 from .._calling.options import CallOptions
-from .._calling.streams import EventStream
 from .._front.agent import Agent
-from .._front.startup import recover_at_start
-from .._tools.approval import Allow, ApprovalRequest, Deny
-from .._vocabulary.errors import SlowConsumerError
-from .._vocabulary.results import Result
+from .._ledger.records import CallRecord
+from .._tools.approval import Decision
+from .._vocabulary import errors
+from .._vocabulary.listening import logger
+from .._vocabulary.messages import UserMessage
+from .._vocabulary.results import Rewound
+from ..stores._protocol import Turn
+from . import _ids
 from ._access import User, stored_as
-from ._failures import Refusal, json_response, report
-from ._narrator import ApprovalAsked, Narrator
-from ._questions import Question
-
-# A write costs far more than a token, and an eye cannot follow more than 20 a second.
-_PACE = 0.05
-_MAX_UNSENT = 256 * 1024
-_STREAM_HEADERS = {
-    "content-type": "text/event-stream; charset=utf-8",
-    "cache-control": "no-store, no-transform",
-    "x-accel-buffering": "no",
-}
+from ._approvals import waits
+from ._conversations import Conversations, regenerated_call, title_of
+from ._failures import Refusal, named
+from ._host import Host
+from ._ids import Origin
+from ._questions import Question, client_tools, with_context, without_context
+from ._stored import before_answer, call_of_turn, from_turn
+from ._transcript import Transcript
 
 
 @frozen(kw_only=True)
 class Options:
+    """Those of `AgentApp`."""
+
     output: object
+    background: bool
+    client_tools: bool
+    client_context: bool
+    max_body: int
     max_calls: int
     keep_alive: float
     approval_timeout: float
 
 
-class LiveCall:
-    """A call that has begun, and the ways to reach it from another request."""
+@define
+class Opened:
+    """A call, and the transcript that its events will fill.
 
-    def __init__(self, user: User, conversation: str | None, approval_timeout: float) -> None:
-        self.user = user
-        self.conversation = conversation
-        self.scope = trio.CancelScope()
-        self.stream: EventStream[Any] | None = None
-        self.approvals: dict[str, Callable[[bool], None]] = {}
-        self.over = trio.Event()
-        self._approval_timeout = approval_timeout
+    Attributes:
+        is_attached: Whether it is to be stopped if this client leaves.
+        is_new: Whether this request has begun it.
+        rewound: What was taken back to make way for it.
+    """
 
-    def options(self) -> CallOptions:
-        conversation = self.conversation and stored_as(self.user, self.conversation)
-        return {"conversation": conversation, "dependencies": self.user.dependencies}
-
-    def stop(self) -> None:
-        """A client that reads a stream goes on reading, and sees the undoing."""
-        if self.stream is None:
-            self.scope.cancel()
-        else:
-            self.stream.cancel()
-
-    async def ask(self, request: ApprovalRequest) -> Allow | Deny:
-        assert self.stream is not None
-        id = secrets.token_urlsafe(12)
-        answer, answers = trio.open_memory_channel[bool](1)
-        self.approvals[id] = answer.send_nowait
-        try:
-            await self.stream._channel.send([ApprovalAsked(request.call, id)])
-            with trio.move_on_after(self._approval_timeout):
-                return Allow() if await answers.receive() else Deny()
-            return Deny("Nobody answered in time.")
-        finally:
-            self.approvals.pop(id, None)
+    handle: CallHandle[Any]
+    transcript: Transcript
+    is_attached: bool = False
+    is_new: bool = True
+    rewound: Rewound | None = None
 
 
-_current: ContextVar[LiveCall | None] = ContextVar("trio_agents.web.call", default=None)
+def not_found(what: str) -> Refusal:
+    return Refusal(404, "not_found", what)
 
 
-async def ask_browser(request: ApprovalRequest) -> Allow | Deny:
-    """An approver that asks the client who reads the call's stream. With none, it denies."""
-    live = _current.get()
-    if live is None or live.stream is None or live.over.is_set():
-        return Deny("Nobody is there to approve it.")
-    return await live.ask(request)
+def _out_of_date(why: str) -> Refusal:
+    return Refusal(409, "out_of_date", why, advice="Reload the conversation.")
 
 
-class Calls:
-    """The calls that are running. One that fails is reported, and the others go on."""
+class UserCalls:
+    """A conversation is always named within its user's, so no call of another's can be reached."""
 
     def __init__(self, agent: Agent, options: Options) -> None:
-        self.closing = False
-        self._agent = agent
-        self._options = options
-        self._live: set[LiveCall] = set()
+        self.agent, self.options = agent, options
+        self.host, self.conversations = Host(agent, options.output), Conversations(agent)
+        # Calls with no conversation store nothing, so the runner does not have them.
+        self.unstored: dict[trio.CancelScope, trio.Event] = {}
 
-    async def start(self) -> None:
-        self.closing = False
-        await recover_at_start([self._agent])
+    async def admit(self) -> Runner[Any]:
+        runner = await self.host.runner()
+        if runner.running + len(self.unstored) >= self.options.max_calls:
+            raise Refusal(
+                503, "busy", "The server has too many calls.", advice="Try again shortly."
+            )
+        return runner
 
-    @contextmanager
-    def _admit(self, user: User, question: Question) -> Iterator[LiveCall]:
-        if self.closing:
-            raise Refusal(503, "shutting_down", "The server is shutting down.")
-        if len(self._live) >= self._options.max_calls:
-            raise Refusal(503, "busy", "The server has too many calls; try again shortly.")
-        live = LiveCall(user, question.conversation, self._options.approval_timeout)
-        self._live.add(live)
-        previous = _current.set(live)
-        try:
-            yield live
-        finally:
-            _current.reset(previous)
-            self._release(live)
+    async def shut_down(self) -> None:
+        self.host.close_soon()
+        for scope in (unstored := dict(self.unstored)):
+            scope.cancel()
+        await self.host.close()
+        for over in unstored.values():
+            await over.wait()
 
-    def _release(self, live: LiveCall) -> None:
-        self._live.discard(live)
-        live.over.set()
+    def call_options(self, user: User, **web: object) -> CallOptions:
+        web["depends_on_id"] = user.dependencies is user.id
+        marks = {name: it for name, it in web.items() if it}
+        return {
+            "dependencies": self.host.dependencies_of(user),
+            "metadata": {**user.metadata, "user": user.id, "web": marks},
+        }
 
-    async def stop(self, user: User, conversation: str) -> int:
-        calls = [it for it in self._live if it.user == user and it.conversation == conversation]
-        for live in calls:
-            live.stop()
-        return len(calls)
+    # Beginning.
 
-    async def stop_all(self) -> None:
-        """Refuse new calls, stop those that run, and wait until they have been undone."""
-        self.closing = True
-        for live in (calls := list(self._live)):
-            live.stop()
-        for live in calls:
-            await live.over.wait()
+    async def ask(self, user: User, question: Question, *, attached: bool) -> Opened:
+        """Begin a call for an SDK's message, which may be one that a turn has answered before."""
+        id = stored_as(user, question.conversation)
+        origin = Origin.of(id, question.message_id, question.message, question.run_id)
+        await self.admit()
+        client_tools(question.tools if self.options.client_tools else None)
+        rewound = None
+        if question.intent != "new":
+            under_way, turns = await self._earlier(id, question, origin)
+            if under_way and question.intent == "either" and origin.has_content_of(under_way):
+                return await self.follow(user, question.conversation, under_way)
+            if turns and not under_way and _asks_again(question, origin, turns[0]):
+                if len(turns) > 1:
+                    raise _out_of_date("Only the newest answer can be asked for again.")
+                return await self._regenerate(user, id, turns[0], attached)
+            if under_way or turns:
+                await self.stop(user, question.conversation)
+                rewound = await self._take_back_since(user, id, origin, turns)
+        call = origin.call_id(repeatable=False)
+        opened = await self.start(user, question, call, attached=attached)
+        opened.rewound = rewound
+        return opened
 
-    async def approve(self, user: User, id: str, allow: bool) -> None:
-        for live in self._live:
-            if live.user == user and id in live.approvals:
-                return live.approvals.pop(id)(allow)
-        raise Refusal(404, "not_found", "No tool call is waiting for this approval.")
+    async def _earlier(
+        self, id: str, question: Question, origin: Origin
+    ) -> tuple[str | None, Sequence[Turn]]:
+        """The call that is under way for this message, and the turns from its turn on."""
 
-    async def answer(self, user: User, question: Question, receive: Receive) -> Response:
-        with self._admit(user, question) as live:
-            response = Refusal(409, "stopped", "The call was stopped and undone.").response()
-            async with trio.open_nursery() as nursery:
-                nursery.start_soon(_watch, receive, live)
-                try:
-                    with live.scope:
-                        result = await self._agent.run(
-                            question.message, output=self._options.output, **live.options()
-                        )
-                        response = json_response(_summary(result))
-                except Exception as error:
-                    response = report(error).response()
-                nursery.cancel_scope.cancel()
-            return response
+        def is_same(call: str) -> bool:
+            # A client that does not even change its run's id means nothing by its message's.
+            is_reused = question.intent == "either" and origin.has_run_of(call)
+            return origin.began(call) and not is_reused
 
-    async def stream(self, user: User, narrator: Narrator, receive: Receive, send: Send) -> None:
-        with self._admit(user, narrator.question) as live:
-            async with trio.open_nursery() as watching:
-                watching.start_soon(_watch, receive, live)
-                async with trio.open_nursery() as writing:
-                    writer = _Writer(narrator, send, live, self._options.keep_alive)
-                    narrator.begin()
-                    writing.start_soon(writer.run)
-                    narrator.end(await self._narrate(live, narrator, writer))
-                    self._release(live)  # A client that has stopped reading holds no place.
-                    writer.close()
-                watching.cancel_scope.cancel()
+        headers = await self.conversations.headers(id)
+        same = [it for it in headers if is_same(it.id)]
+        is_up_to_date = headers and any(it.startswith(headers[-1].id) for it in question.seen)
+        if question.intent == "either" and is_up_to_date and not same:
+            return None, []
+        if not self.conversations.keeps_turns and any(it.state != "undone" for it in same):
+            self._require_turns()
+        under_way = [it.id for it in same if it.state in ("running", "parked", "undoing")]
+        turns = await self._turns(id)
+        found = [at for at, it in enumerate(turns) if is_same(call_of_turn(it))]
+        if not found and question.intent == "regenerate" and turns and not same:
+            # Its turn may have been stored with no word of the client's id.
+            is_last = _has_prompt(turns[-1], question.message) and "call" not in turns[-1].details
+            found = [len(turns) - 1] if is_last else []
+        return next(reversed(under_way), None), turns[found[-1] :] if found else []
 
-    async def _narrate(
-        self, live: LiveCall, narrator: Narrator, writer: "_Writer"
-    ) -> Result[Any] | Refusal | None:
-        message, patience = narrator.question.message, self._agent.limits.slow_consumer_timeout
-        try:
-            with live.scope:
-                live.stream = stream = self._agent.stream(
-                    message, output=self._options.output, **live.options()
-                )
-                async with stream:
-                    channel = stream._channel
-                    async for event in stream:
-                        narrator.tell(event)
-                        while channel.ready and narrator.size < _MAX_UNSENT:
-                            narrator.tell(channel.take())
-                        writer.wake()
-                        if narrator.size >= _MAX_UNSENT and not stream.committed:
-                            await writer.wait_for_room(patience)
-        except Exception as error:
-            return report(error)
-        return stream.result if stream.committed else None
+    async def _turns(self, id: str) -> list[Turn]:
+        history = await self.conversations.history(id)
+        return [turn for turn in history.turns if not turn.details.get("note")]
 
-
-async def _watch(receive: Receive, live: LiveCall) -> None:
-    """No server cancels a plain handler when its client leaves, and not all cancel a stream."""
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    live.scope.cancel()
-
-
-class _Writer:
-    """Sends in a task of its own, so that a client that stops reading cannot hold up an undo."""
-
-    def __init__(self, narrator: Narrator, send: Send, live: LiveCall, keep_alive: float) -> None:
-        self._narrator = narrator
-        self._send = send
-        self._live = live
-        self._keep_alive = keep_alive
-        self._closed = False
-        self._waits_for_news = False
-        self._nap = trio.CancelScope()
-        self._room = trio.lowlevel.ParkingLot()
-
-    def wake(self) -> None:
-        if self._waits_for_news and self._narrator.size:
-            self._nap.cancel()
-
-    def close(self) -> None:
-        self._closed = True
-        self._nap.cancel()
-
-    async def wait_for_room(self, seconds: float) -> None:
-        self._nap.cancel()
-        with trio.move_on_after(max(seconds, _PACE)):
-            return await self._room.park()
-        raise SlowConsumerError(f"the client read nothing for {seconds:g} s")
-
-    async def _sleep(self, seconds: float, *, until_news: bool) -> None:
-        self._waits_for_news = until_news
-        with trio.move_on_after(seconds) as self._nap:
-            await trio.sleep_forever()
-        self._waits_for_news = False
-
-    async def run(self) -> None:
-        narrator = self._narrator
-        headers = [
-            (k.encode(), v.encode()) for k, v in {**_STREAM_HEADERS, **narrator.headers}.items()
+    async def _take_back_since(
+        self, user: User, id: str, origin: Origin, seen: Sequence[Turn]
+    ) -> Rewound | None:
+        """Calls that have just been stopped may have stored turns, or dropped them."""
+        turns, first = await self._turns(id), seen[0].id if seen else None
+        found = [
+            at
+            for at, it in enumerate(turns)
+            if it.id == first or (first is None and origin.began(call_of_turn(it)))
         ]
-        with suppress(OSError):  # How ASGI 2.4 says that the client has gone.
-            await self._send({"type": "http.response.start", "status": 200, "headers": headers})
-            while True:
-                was_flowing = narrator.is_flowing  # Pacing never delays the first token.
-                more, body = not self._closed, narrator.take() or b": keep-alive\n\n"
-                self._room.unpark_all()
-                await self._send({"type": "http.response.body", "body": body, "more_body": more})
-                del body  # It may be large, and the next wait long.
-                if not more:
-                    return
-                if was_flowing and not self._closed and narrator.size < _MAX_UNSENT:
-                    await self._sleep(_PACE, until_news=False)
-                if not (narrator.size or self._closed):
-                    await self._sleep(self._keep_alive, until_news=True)
-        self._live.scope.cancel()
+        return await self._rewind(user, id, turns, found[-1], force=True) if found else None
+
+    async def start(
+        self, user: User, question: Question, call: str, *, attached: bool, asks: bool = True
+    ) -> Opened:
+        """With `asks`, its client can be asked for approvals."""
+        runner, allows = await self.admit(), self.options
+        options = self.call_options(user, approval_timeout=asks and allows.approval_timeout)
+        options["conversation"] = id = stored_as(user, question.conversation)
+        options["call_id"] = call
+        if allows.client_tools:
+            options["external_tools"] = client_tools(question.tools)
+        message = with_context(question.message, allows.client_context and question.context)
+        self.host.lend(call, user)
+        handle = await runner.start(message, attached=attached, **options)
+        if not self.conversations.keeps_turns:
+            await self.conversations.enlist(id)
+        return Opened(handle, Transcript(call), attached)
+
+    async def send(self, user: User, question: Question, replaces: "Replaced | None") -> str:
+        """Begin a background call, and give its id. The same request again begins no other."""
+        id = stored_as(user, question.conversation)
+        call = Origin.of(id, question.message_id, question.message, "").call_id(repeatable=True)
+        await self.admit()
+        if any(
+            it.id == call and it.state != "undone" for it in await self.conversations.headers(id)
+        ):
+            return call
+        if replaces is not None:
+            await self.rewind(user, question.conversation, replaces)
+        with trio.CancelScope(shield=True):
+            await self.start(user, question, call, attached=False)
+            await self.conversations.enlist(id)
+        return call
+
+    async def regenerate(self, user: User, conversation: str, last: str) -> str:
+        id = stored_as(user, conversation)
+        if await self.conversations.under_way(id):
+            raise _out_of_date("A call in this conversation is not over.")
+        turns = await self._turns(id)
+        if not turns or call_of_turn(turns[-1]) != last:
+            raise _out_of_date("Only the newest answer can be asked for again.")
+        return (await self._regenerate(user, id, turns[-1], False)).handle.id
+
+    async def _regenerate(self, user: User, id: str, turn: Turn, attached: bool) -> Opened:
+        self._require_turns()
+        runner, options = (
+            await self.admit(),
+            self.call_options(user, regenerates=call_of_turn(turn)),
+        )
+        options["call_id"] = call = _ids.new_id()
+        self.host.lend(call, user)
+        try:
+            handle = await runner.regenerate(id, last=turn.id, attached=attached, **options)
+        except errors.UsageError as error:
+            if type(error) is not errors.UsageError:
+                raise
+            raise _out_of_date("Only the newest answer can be asked for again.") from None
+        return Opened(handle, before_answer(turn, call), attached)
+
+    # Taking back.
+
+    def _require_turns(self) -> None:
+        if not self.conversations.keeps_turns:
+            raise Refusal(501, "unsupported", "This app's store cannot change a turn.")
+
+    async def rewind(self, user: User, conversation: str, replaced: "Replaced") -> Rewound:
+        self._require_turns()
+        turns = await self._turns(id := stored_as(user, conversation))
+        calls = [call_of_turn(turn) for turn in turns]
+        if replaced.first not in calls or calls[-1] != replaced.last:
+            raise _out_of_date("The conversation has changed since.")
+        return await self._rewind(user, id, turns, calls.index(replaced.first), replaced.force)
+
+    async def _rewind(
+        self, user: User, id: str, turns: Sequence[Turn], start: int, force: bool
+    ) -> Rewound:
+        self._require_turns()
+        try:
+            rewound = await self.agent.rewind(
+                id,
+                len(turns) - start,
+                last=turns[-1].id,
+                force=force,
+                dependencies=self.host.dependencies_of(user),
+            )
+        except errors.CannotRewindError as error:
+            if error.standing:
+                message = "Some of what was done cannot be taken back."
+                raise Refusal(409, "stands", message, standing=named(error.standing)) from None
+            logger.info("conversation %r was not rewound: %s", id, error)
+            message = "Nothing can be taken back while an earlier call is not settled."
+            raise Refusal(409, "cannot_rewind", message) from None
+        prompt = from_turn(turns[0]).prompt if start == 0 else None
+        if prompt is not None and await self.conversations.title(id) == title_of(prompt):
+            await self.conversations.rename(id, "")
+        return rewound
+
+    # Calls that are under way.
+
+    async def _record(self, user: User, conversation: str | None, call: str) -> CallRecord:
+        record = await self.conversations.records.get(call) if call else None
+        where = record.conversation or "" if record and record.agent == self.agent.name else ""
+        if conversation is None:
+            is_theirs = where.startswith(stored_as(user, ""))
+        else:
+            is_theirs = where == stored_as(user, conversation)
+        if record is None or not is_theirs:
+            raise not_found("You have no such call.")
+        return record
+
+    async def _attach(self, user: User, call: str) -> CallHandle[Any]:
+        self.host.lend(call, user)
+        return await (await self.host.runner()).attach(call)
+
+    async def current(self, user: User, conversation: str) -> str | None:
+        """The call to follow: the oldest that runs, or else the newest that is parked."""
+        headers = await self.conversations.under_way(stored_as(user, conversation))
+        running = [it for it in headers if it.state != "parked"]
+        return next((it.id for it in running or reversed(headers)), None)
+
+    async def follow(
+        self, user: User, conversation: str, call: str, *, attached: bool = False
+    ) -> Opened:
+        """With `attached`, a call that is no background call is stopped if this client leaves."""
+        record = await self._record(user, conversation, call)
+        runner = await self.host.runner()
+        has_learnt, handle = self.host.lend(call, user), await runner.attach(call)
+        is_due = record.due is not None and record.due <= time.time()
+        if has_learnt and is_due and record.state != "running":
+            await handle.decide(None)  # It has waited for these dependencies.
+        turns = await self._turns(record.conversation or "") if regenerated_call(record) else []
+        transcript = self.conversations.opening(record, turns)
+        return Opened(handle, transcript, attached and not record.background, is_new=False)
+
+    async def stop(self, user: User, conversation: str, call: str | None = None) -> dict[str, Any]:
+        """Returns once they are undone. `committed` names the calls for which it came too late."""
+        if call is None:
+            headers = await self.conversations.under_way(stored_as(user, conversation))
+            calls = [it.id for it in reversed(headers)]
+        else:
+            calls = [(await self._record(user, conversation, call)).id]
+        committed: list[str] = []
+        handles = [await self._attach(user, it) for it in calls]
+
+        async def stop_one(handle: CallHandle[Any]) -> None:
+            if not await stop_quietly(handle, user.id):
+                committed.append(handle.id)
+
+        async with trio.open_nursery() as nursery:  # Together, or one that waits would start.
+            for handle in handles:
+                nursery.start_soon(stop_one, handle)
+        stopped = {"stopped": len(calls) - len(committed)}
+        return {**stopped, "committed": committed} if committed else stopped
+
+    async def steer(self, user: User, conversation: str, message: UserMessage) -> str:
+        too_late = Refusal(409, "too_late", "No call is under way to take the message.")
+        if (call := await self.current(user, conversation)) is None:
+            raise too_late
+        try:
+            await (await self._attach(user, call)).send(message)
+        except errors.CallStoppedError:
+            raise too_late from None
+        return call
+
+    async def hurry(self, user: User, conversation: str) -> None:
+        """Have a call that waits for its next try go on now."""
+        for header in await self.conversations.under_way(stored_as(user, conversation)):
+            if header.state == "parked" and header.due is not None:
+                await (await self._attach(user, header.id)).decide(None)
+
+    async def decide(self, user: User, id: str, decision: Decision) -> None:
+        nothing = not_found("No tool call is waiting for this decision.")
+        try:
+            record = await self._record(user, None, _ids.call_of(id) if id.isprintable() else "")
+        except Refusal:
+            raise nothing from None
+        seal = _ids.split_decision(id)[1]
+        wait = next((it for it in waits(record) if it.seal == seal), None)
+        if wait is None or not wait.is_open_to_user(decision):
+            raise nothing
+        handle = await self._attach(user, record.id)
+        if not await decide(handle, {wait.tool.call.id: decision}, user.id):
+            raise nothing
+
+    async def delete(self, user: User, conversation: str) -> None:
+        await self.stop(user, conversation)
+        await self.conversations.delete(stored_as(user, conversation))
 
 
-def _summary(result: Result[Any]) -> dict[str, Any]:
-    return {
-        "output": result.output,
-        "finish_reason": result.finish_reason,
-        "usage": asdict(result.usage),
-        "tools": [
-            {"name": it.name, "arguments": it.call.arguments, "status": it.message.status}
-            for it in result.tool_executions
-        ],
-        "sources": [{"source": it.source, "text": it.text} for it in result.sources],
-    }
+@frozen
+class Replaced:
+    """The turns from `first` to `last`, which must be the newest. `force` leaves what stands."""
+
+    first: str
+    last: str
+    force: bool
+
+
+def _has_prompt(turn: Turn, message: UserMessage) -> bool:
+    first = next(iter(turn.messages), None)
+    return isinstance(first, UserMessage) and without_context(first) == message.parts
+
+
+def _asks_again(question: Question, origin: Origin, turn: Turn) -> bool:
+    """A turn that was undone has no answer to replace, so it is run afresh, as an edit is."""
+    is_same = origin.has_content_of(call_of_turn(turn)) or _has_prompt(turn, question.message)
+    has_committed = from_turn(turn).status.state == "committed"
+    return has_committed and question.intent != "edit" and is_same
+
+
+async def stop_quietly(handle: CallHandle[Any], by: str) -> bool:
+    """Gives `False` if it had committed. A failed undo is in the log and on record."""
+    try:
+        return await handle.stop(by=by)
+    except errors.CompensationError:
+        return True
+
+
+async def decide(handle: CallHandle[Any], decisions: dict[str, Decision], by: str) -> bool:
+    """Gives `False` if someone else was quicker, or the call has expired."""
+    try:
+        await handle.decide(decisions, by=by)
+    except errors.UsageError as error:
+        logger.info("a decision on call %r came to nothing: %s", handle.id, error)
+        return False
+    return True

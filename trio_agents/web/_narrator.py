@@ -1,274 +1,272 @@
-"""Turns a call's events into the blocks, rounds and tool calls that both protocols have."""
+"""Says in a client's format what is new in a transcript. It does no I/O."""
 
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping, Set
+from typing import Any, ClassVar
 
-from attrs import define, field, frozen
+from attrs import define
 
-from .._vocabulary import events
 from .._vocabulary.json import dumps
-from .._vocabulary.messages import AssistantMessage, Citation, Text, ToolCall, ToolResultMessage
-from .._vocabulary.results import Result
-from ._failures import Refusal
-from ._questions import Question
-
-Block = Literal["text", "thinking"]
-
-_EXCERPT = 300
-
-
-@frozen
-class ApprovalAsked:
-    """It travels with the call's events, so that it follows the tool call that it is about."""
-
-    call: ToolCall
-    id: str
-
-
-@define(eq=False)
-class Shown:
-    """A tool call as the client knows it. Models repeat and omit ids, so `id` is our own."""
-
-    id: str
-    name: str
-    models_id: str
-    call: ToolCall | None = None
-    has_arguments: bool = False
-    answered: bool = False
-    # The calls of the agent that this tool runs, by the model's ids, while they have no result.
-    waits_for: dict[str, "Shown"] = field(factory=dict)
+from .._vocabulary.results import Rewound
+from ._conversations import Past
+from ._failures import Refusal, named
+from ._ids import new_id, round_of
+from ._parts import UNFINISHED, ModelDone, Part, RoundStart, Sources, Steering, Tool, Words
+from ._status import Status
+from ._transcript import Transcript
 
 
 class Narrator(ABC):
-    """It does no I/O: events go in, and `take` gives the bytes that are due.
-
-    Pieces of text that arrive between two takes go out as one.
-    """
+    """`begin`, any number of `catch_up`, and `end` or `fail`. `take` gives what is due."""
 
     headers: ClassVar[Mapping[str, str]] = {}
+    transcript: Transcript
 
-    def __init__(self, question: Question) -> None:
-        self.question = question
-        self.id = os.urandom(8).hex()
-        self.size = 0
-        self.round = 1
-        self._count = 0
+    def __init__(self) -> None:
         self._frames: list[bytes] = []
-        self._pieces: list[str] = []
-        self._block: tuple[Block, str] | None = None
-        self._drafts: dict[int, Shown] = {}
-        self._unfinished: dict[Shown, None] = {}
-        self._by_identity: dict[int, tuple[ToolCall, Shown]] = {}
-        self._root = Shown("", "", "")
-        self._model_done = False
+
+    @abstractmethod
+    def begin(self, transcript: Transcript, rewound: Rewound | None, *, is_new: bool) -> None:
+        """If the call `is_new`, the client has seen nothing of it."""
+
+    @abstractmethod
+    def catch_up(self) -> None: ...
+    @abstractmethod
+    def end(self) -> None:
+        """The transcript's status tells how."""
+
+    @abstractmethod
+    def fail(self, refusal: Refusal) -> None:
+        """The call did not begin, or cannot be followed any further."""
+
+    def tell_of_waits(self) -> None:  # noqa: B027
+        """The call is parked, and the stream stays open."""
+
+    def needs_past(self) -> bool:
+        return False
+
+    def show_past(self, past: Past) -> None:  # noqa: B027
+        """Replace all that the client has."""
+
+    def _send(self, event: Mapping[str, Any]) -> None:
+        self._frames.append(b"data: %s\n\n" % dumps(event))
+
+    def take(self) -> bytes:
+        frames, self._frames = self._frames, []
+        return b"".join(frames)
+
+
+@define
+class Told:
+    """How much of a part a client has."""
+
+    pieces: int = 0
+    is_whole: bool = False
+    has_started: bool = False
+    state: str | None = None
+    decision_id: str | None = None
+
+
+_RESULTS = ("ok", "error", "denied")
+
+
+class ProtocolNarrator(Narrator):
+    """What AG-UI and the AI SDK have in common: rounds, blocks of text, and tool calls.
+
+    A client that goes on after a decision has the tool calls `known`, with the results of those
+    `answered`, and all else of their rounds.
+    """
+
+    def __init__(self, known: Set[str] = frozenset(), answered: Set[str] = frozenset()) -> None:
+        super().__init__()
+        self._known, self._answered = known, answered
+        self._known_rounds = max(map(round_of, known), default=0)
+        self._told: dict[Part, Told] = {}
+        self._round: int | None = None
+        self._has_begun = False
 
     # What each protocol says in its own way.
 
     @abstractmethod
-    def begin(self) -> None: ...
+    def _start(self) -> None: ...
     @abstractmethod
-    def _round_edge(self, starts: bool) -> None: ...
+    def _round_edge(self, number: int, starts: bool) -> None: ...
     @abstractmethod
-    def _block_edge(self, kind: Block, id: str, starts: bool) -> None: ...
+    def _words_edge(self, words: Words, starts: bool) -> None: ...
     @abstractmethod
-    def _block_text(self, kind: Block, id: str, text: str) -> None: ...
+    def _words_text(self, words: Words, text: str) -> None: ...
     @abstractmethod
-    def _tool_start(self, tool: Shown) -> None: ...
+    def _steering(self, part: Steering) -> None: ...
     @abstractmethod
-    def _tool_arguments(self, tool: Shown, text: str) -> None: ...
+    def _sources(self, part: Sources) -> None: ...
     @abstractmethod
-    def _tool_whole(self, tool: Shown) -> None: ...
+    def _tool_start(self, tool: Tool) -> None: ...
     @abstractmethod
-    def _tool_result(self, tool: Shown, message: ToolResultMessage) -> None: ...
+    def _tool_arguments(self, tool: Tool, text: str) -> None: ...
     @abstractmethod
-    def _aside(self, name: str, value: dict[str, Any]) -> None: ...
+    def _tool_whole(self, tool: Tool) -> None: ...
     @abstractmethod
-    def _finish(self, outcome: Result[Any] | Refusal | None) -> None: ...
+    def _tool_result(self, tool: Tool) -> None: ...
+    @abstractmethod
+    def _aside(self, name: str, value: dict[str, Any], keep_as: str | None = None) -> None:
+        """One that is to be kept with the message has an id."""
 
-    def _approval(self, tool: Shown, id: str) -> None:
-        self._about("approval", tool, approval=id)
+    @abstractmethod
+    def _take_back(self) -> None:
+        """The client has parts of this round that have been dropped."""
 
-    def _undone(self, tool: Shown) -> None:
-        self._about("undone", tool)
+    @abstractmethod
+    def _pause(self, waiting: list[Tool]) -> None:
+        """End the stream, with these tool calls waiting for the client."""
 
-    def _cut_off(self, tool: Shown) -> None:  # noqa: B027
-        """The call ended before this tool had a result."""
+    @abstractmethod
+    def _finish(self, outcome: Status | Refusal) -> None:
+        """A status is that of a call that has committed or was stopped."""
 
-    def _sources(self, sources: list[dict[str, Any]]) -> None:
-        self._aside("sources", {"sources": sources})
+    # From the transcript.
 
-    # Output.
+    def begin(self, transcript: Transcript, rewound: Rewound | None, *, is_new: bool) -> None:
+        self.transcript, self._has_begun = transcript, True
+        self._start()
+        if rewound is not None:
+            told = {"undone": named(rewound.undone), "standing": named(rewound.standing)}
+            self._aside("rewound", told, "rewound")
 
-    def _new_id(self) -> str:
-        self._count += 1
-        return f"{self.id}-{self._count}"
+    def _close_dropped(self) -> bool:
+        """Whether the client had any."""
+        dropped, self.transcript.dropped = self.transcript.dropped, []
+        had = [it for it in dropped if it in self._told and it.round > self._known_rounds]
+        for part in had:
+            self._close(part)
+            del self._told[part]
+        return bool(had)
 
-    def _send(self, event: dict[str, Any]) -> None:
-        self._write(dumps(event))
+    def catch_up(self) -> None:
+        transcript = self.transcript
+        if transcript.dropped and self._close_dropped():
+            self._take_back()
+        changed, transcript.changed = transcript.changed, {}
+        for part in changed:
+            if isinstance(part, Tool):
+                self._tell_of_tool(part)
+            elif part.round > self._known_rounds or self._is_new_in_known_round(part):
+                self._tell(part)
 
-    def _write(self, data: bytes) -> None:
-        self._flush_text()
-        self._frames.append(b"data: %s\n\n" % data)
-        self.size += len(data)
+    def _is_new_in_known_round(self, part: Part) -> bool:
+        is_inner = isinstance(part, Sources) and part.parent is not None
+        return is_inner and part.round == self._known_rounds and part.id not in self._known
 
-    def _flush_text(self) -> None:
-        if self._pieces and self._block is not None:
-            text, self._pieces = "".join(self._pieces), []
-            self._block_text(*self._block, text)
+    def _tell(self, part: Part) -> None:
+        told = self._told.get(part)
+        if isinstance(part, Words):
+            if told is None:
+                told = self._told[part] = Told()
+                self._words_edge(part, True)
+            if told.pieces < len(part.pieces):
+                self._words_text(part, "".join(part.pieces[told.pieces :]))
+                told.pieces = len(part.pieces)
+            if part.is_whole:
+                self._close(part)
+        elif told is None:
+            self._told[part] = Told(is_whole=True)
+            match part:
+                case RoundStart():
+                    self._end_round()
+                    self._round = part.round
+                    self._round_edge(part.round, True)
+                case ModelDone():
+                    self._aside("model-done", {"round": part.round})
+                case Steering():
+                    self._steering(part)
+                case Sources():
+                    self._sources(part)
 
-    @property
-    def is_flowing(self) -> bool:
-        """Whether the model is in the middle of text or of a tool call's arguments."""
-        return self._block is not None or bool(self._unfinished)
+    def _close(self, part: Part) -> None:
+        if not (told := self._told[part]).is_whole:
+            told.is_whole = True
+            if isinstance(part, Words):
+                self._words_edge(part, False)
+            elif isinstance(part, Tool):
+                self._tool_whole(part)
 
-    def take(self) -> bytes:
-        self._flush_text()
-        frames, self._frames, self.size = self._frames, [], 0
-        return b"".join(frames)
-
-    # Input.
-
-    def write(self, kind: Block, text: str) -> None:
-        if text:
-            if self._block is None or self._block[0] != kind:
-                self._end_block()
-                self._block = kind, self._new_id()
-                self._block_edge(*self._block, True)
-            self._pieces.append(text)
-            self.size += len(text)
-
-    def _end_block(self) -> None:
-        if self._block is not None:
-            self._block_edge(*self._block, False)
-            self._block = None
-
-    def tell(self, event: object) -> None:
-        match event:
-            case str(text) | events.PartialResponse(text):
-                self.write("text", text)
-            case events.PartialThinking(text):
-                self.write("thinking", text)
-            case events.PartialToolCall(index, id, name, arguments):
-                self._draft(index, id, name, arguments)
-            case events.IntermediateResponse(response):
-                self._end_block()
-                self._cite(response.message)
-                self._aside("model-done", {"round": self.round})
-                self._model_done = True
-            case events.RetrievedContents(contents) if contents:
-                self._sources([_source(c.source, None, c.text) for c in contents])
-            case events.FinalResponse(result):
-                if result.messages and isinstance(last := result.messages[-1], AssistantMessage):
-                    self._cite(last)
-            case _:
-                self._tell_of_tool(event, self._root)
-        if self._model_done and not self._root.waits_for:
-            self._end_round()
-            self.round += 1
-            self._round_edge(True)
-
-    def _tell_of_tool(self, event: object, parent: Shown) -> None:
-        match event:
-            case events.CompleteToolCall(call):
-                parent.waits_for[call.id] = self._show(call, drafted=parent is self._root)
-            case ApprovalAsked(call, id):
-                self._approval(self._show(call), id)
-            case events.BeforeToolExecution(call):
-                self._about("started", self._find(call, parent), parent=parent.id or None)
-            case events.ToolProgress(call, progress):
-                self._about("progress", self._find(call, parent), progress=progress)
-            case events.SubAgentEvent(call, inner):
-                self._tell_of_tool(inner, self._find(call, parent))
-            case events.AfterToolExecution(execution):
-                tool = self._find(execution.call, parent)
-                tool.answered = True
-                parent.waits_for.pop(execution.call.id, None)
-                self._tool_result(tool, execution.message)
-            case events.ToolCompensated(call):
-                self._undone(self._show(call))
-
-    def _about(self, what: str, tool: Shown, **more: object) -> None:
-        arguments = tool.call.arguments if tool.call and what != "progress" else None
-        value = {"toolCallId": tool.id, "name": tool.name, "arguments": arguments, **more}
-        self._aside(f"tool-{what}", {key: it for key, it in value.items() if it is not None})
-
-    def _draft(self, index: int, id: str, name: str, arguments: str) -> None:
-        if (tool := self._drafts.get(index)) is None:
-            tool = self._drafts[index] = Shown("", "", id)
-        if not tool.id and name and not tool.has_arguments:
-            tool.name = name
-            self._announce(tool)
-            self._unfinished[tool] = None
-        tool.has_arguments = tool.has_arguments or bool(arguments)
-        if tool.id and arguments and tool.call is None:
-            self._tool_arguments(tool, arguments)
-
-    def _announce(self, tool: Shown) -> None:
-        self._end_block()
-        tool.id = self._new_id()
+    def _first_word_of(self, tool: Tool) -> Told:
+        is_earlier = tool.round < self._known_rounds
+        if is_earlier or tool.id in self._known:
+            has_result = is_earlier or tool.id in self._answered
+            return Told(is_whole=True, has_started=has_result, state="ok" if has_result else None)
         self._tool_start(tool)
+        return Told()
 
-    def _show(self, call: ToolCall, *, drafted: bool = True) -> Shown:
-        """The client's view of this very call, announced now if it has not been."""
-        if (known := self._by_identity.get(id(call))) is not None:
-            return known[1]
-        tool = self._draft_of(call) if drafted else None
-        if tool is None:
-            self._announce(tool := Shown("", call.name, call.id))
-        self._unfinished.pop(tool, None)
-        if not tool.has_arguments:
-            text = call.raw_arguments if call.arguments is None else dumps(call.arguments).decode()
-            self._tool_arguments(tool, text)
-        tool.call = call
-        self._by_identity[id(call)] = call, tool
-        self._tool_whole(tool)
-        return tool
+    def _tell_of_tool(self, tool: Tool) -> None:
+        if (told := self._told.get(tool)) is None:
+            told = self._told[tool] = self._first_word_of(tool)
+        if not told.is_whole:
+            text, call = "".join(tool.pieces[told.pieces :]), tool.call
+            if call is not None and not told.pieces:
+                text = (
+                    call.raw_arguments if call.arguments is None else dumps(call.arguments).decode()
+                )
+            if text:
+                self._tool_arguments(tool, text)
+            told.pieces = len(tool.pieces)
+            if call is not None or tool.state not in UNFINISHED:
+                self._close(tool)
+        if tool.has_started and not told.has_started:
+            told.has_started = True
+            self._about("started", tool, parent=tool.parent and tool.parent.id)
+        for progress in tool.progress if told.state is None else ():
+            self._about("progress", tool, progress=progress)
+        tool.progress.clear()
+        is_news = tool.state != told.state and not (tool.state in _RESULTS and told.state == "ok")
+        if is_news and tool.state not in UNFINISHED:
+            told.state = tool.state
+            self._tool_result(tool)
+            if tool.state == "undone" and not tool.inner:
+                self._about("undone", tool, keep_as=f"{tool.id}-undone")
 
-    def _draft_of(self, call: ToolCall) -> Shown | None:
-        """The one with its id, or else the first with its name."""
-        first = None
-        for tool in self._unfinished:
-            if tool.name == call.name:
-                if tool.models_id == call.id:
-                    return tool
-                first = first or tool
-        return first
+    def _about(self, what: str, tool: Tool, keep_as: str | None = None, **more: object) -> None:
+        arguments = tool.arguments if what != "progress" else None
+        value = {"toolCallId": tool.id, "name": tool.name, "arguments": arguments, **more}
+        kept = {key: it for key, it in value.items() if it is not None}
+        self._aside(f"tool-{what}", kept, keep_as)
 
-    def _find(self, call: ToolCall, parent: Shown) -> Shown:
-        """Like `_show`, for a call whose arguments an approver may have changed."""
-        tool = parent.waits_for.get(call.id) or self._show(call)
-        self._by_identity[id(call)] = call, tool
-        return tool
-
-    def _cite(self, message: AssistantMessage) -> None:
-        texts = [part for part in message.parts if type(part) is Text]
-        cited: Iterable[Citation] = dict.fromkeys(it for text in texts for it in text.citations)
-        if cited:
-            self._sources([_source(it.url, it.title, it.quote or "") for it in cited])
+    def tell_of_waits(self) -> None:
+        self.catch_up()
+        for tool in self.transcript.tools:
+            told, wait = self._told[tool], tool.wait
+            if wait is not None and (id := tool.decision_id) != told.decision_id:
+                told.decision_id = id
+                self._about(wait.need, tool, None, **{str(wait.need): id})
 
     def _end_round(self) -> None:
-        self._end_block()
-        for tool in self._unfinished:
-            self._tool_whole(tool)
-        self._unfinished.clear()
-        self._drafts.clear()
-        self._model_done = False
-        self._round_edge(False)
+        if self._round is not None:
+            self._round_edge(self._round, False)
+            self._round = None
 
-    def end(self, outcome: Result[Any] | Refusal | None) -> None:
-        """Close all that is open. `None` is a call that was stopped and undone."""
-        if isinstance(outcome, Refusal):
-            self._aside("failed", {"code": outcome.code, **outcome.details})
-        if not isinstance(outcome, Result):
-            for _, tool in self._by_identity.values():
-                if not tool.answered:
-                    self._cut_off(tool)
+    def _close_all(self) -> None:
+        for part in self._told:
+            self._close(part)
         self._end_round()
-        self._finish(outcome)
 
+    def end(self) -> None:
+        self.tell_of_waits()
+        status, failure = self.transcript.status, self.transcript.failure()
+        waiting = [it for it in self.transcript.tools if it.decision_id]
+        if waiting and status.state == "waiting":
+            self._close_all()
+            return self._pause(waiting)
+        if failure is None:
+            self._close_all()
+            return self._finish(status)
+        is_benign = failure.code in ("stopped", "incomplete")
+        name = failure.code if is_benign else "failed"
+        self._aside(name, failure.as_json(), name)
+        self._close_all()
+        self._finish(status if is_benign else failure)
 
-def _source(source: str | None, title: str | None, text: str) -> dict[str, Any]:
-    url = source if source and source.lower().startswith(("https://", "http://")) else None
-    return {"title": title or source or "", "url": url, "excerpt": text[:_EXCERPT]}
+    def fail(self, refusal: Refusal) -> None:
+        if not self._has_begun:
+            self.begin(Transcript(new_id()), None, is_new=True)
+        self._aside("failed", refusal.as_json(), "failed")
+        self._close_all()
+        self._finish(refusal)

@@ -14,6 +14,7 @@ import trio
 from hypercorn.config import Config
 
 from .._front.agent import Agent
+from .._signals import cancel_on_signals
 from .._vocabulary.errors import UsageError
 from ..asyncio._either_loop import require_asyncio
 from ._access import is_loopback
@@ -41,8 +42,9 @@ async def serve(
     port: int = 8000,
     task_status: trio.TaskStatus[str] = trio.TASK_STATUS_IGNORED,
 ) -> None:
-    """Serve until Ctrl-C, SIGTERM or cancellation, each of which stops and undoes every call.
+    """Serve until Ctrl-C, SIGTERM, SIGHUP or cancellation, each of which shuts the app down.
 
+    Background calls are handed over to another worker, and the others are undone.
     `await nursery.start(serve, app)` gives the URL. Port 0 is any free one.
     """
     app = app if isinstance(app, AgentApp) else AgentApp(app)
@@ -70,10 +72,10 @@ async def serve(
                 asgi, config, shutdown_trigger=undone.wait, task_status=task_status, mode="asgi"
             )
 
-    with ExitStack() as stack:
+    with cancel_on_signals(), ExitStack() as stack:
         wait_for_signal: Any = trio.sleep_forever
         if threading.current_thread() is threading.main_thread():
-            signals = stack.enter_context(trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM))
+            signals = stack.enter_context(trio.open_signal_receiver(signal.SIGINT))
             wait_for_signal = partial(anext, signals)
         async with trio.open_nursery() as nursery:
             try:

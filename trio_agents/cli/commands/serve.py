@@ -2,7 +2,8 @@
 
 TARGET is module:name or file.py:name. It names an Agent, an AgentApp, or a function that gives
 one, directly or as an async context manager. To serve other machines, put a secret in
-TRIO_AGENTS_TOKEN. Ctrl-C and SIGTERM stop every running call, and wait until it is undone.
+TRIO_AGENTS_TOKEN. Ctrl-C and SIGTERM park background calls, if the store is durable, for another
+worker or the next start. They stop every other call, and wait until it is undone.
 """
 
 import argparse
@@ -90,7 +91,7 @@ async def _serve(found: Any, args: argparse.Namespace) -> None:
             )
         async with trio.open_nursery() as nursery:
             url = await nursery.start(partial(serve, found, host=args.host, port=args.port))
-            print(f"Serving on {url} (Ctrl-C stops and undoes running calls)", flush=True)
+            print(f"Serving on {url} (Ctrl-C stops it)", flush=True)
 
 
 def run(args: argparse.Namespace) -> int:

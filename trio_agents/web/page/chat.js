@@ -1,381 +1,330 @@
-// A client of the app's AG-UI stream. Text from the server only ever becomes text nodes.
+// The chat page: what the user can do, and the drawing of it all.
 
-const $ = (id) => document.getElementById(id);
+import { newId } from "./api.js";
+import { Composer } from "./composer.js";
+import { Conversation, isOpen } from "./conversation.js";
+import { $, h, patch, scheduler } from "./dom.js";
+import { Sidebar, addressOf } from "./sidebar.js";
+import { queuedView, standing, turnView, waitView } from "./turn.js";
+import { bubble } from "./parts.js";
+import { button, dialog, icon, iconButton, notice, toolList } from "./widgets.js";
 
-const STATES = {
-  pending: "Requested",
-  waiting: "Needs approval",
-  running: "Running",
-  ok: "Done",
-  error: "Not done",
-  interrupted: "Interrupted",
-  undone: "Undone",
-  undo_failed: "Undo failed",
-  in_doubt: "In doubt",
-};
+const redraw = scheduler(draw);
+const scroller = $("scroller");
 
-function element(tag, className, ...children) {
-  const made = document.createElement(tag);
-  made.className = className;
-  made.append(...children);
-  return made;
+let conversation;
+let view; // What the page knows beside what the server does.
+let agentName = "Chat";
+let isAskingForToken = false;
+
+const composer = new Composer({ onSend: send, onStop: stop, onProblem: (failure) => complain(failure) });
+const sidebar = new Sidebar({ onOpen: go, onChange: redraw, attempt });
+
+function open(id) {
+  conversation?.close();
+  view = {
+    texts: new Map(),
+    drawn: new WeakMap(),
+    decisions: new Map(),
+    stopping: new Set(),
+    tooLate: new Set(),
+    editing: null,
+    task: null,
+    problem: null,
+    unsent: null,
+    wasOpen: false,
+    isAtEnd: true,
+  };
+  conversation = new Conversation(id ?? newId(), changed);
+  composer.open(id);
+  if (!matchMedia("(pointer: coarse)").matches) composer.focus();
+  redraw();
 }
 
-// crypto.randomUUID is missing on a page that is served over plain HTTP.
-const newId = () => crypto.getRandomValues(new BigUint64Array(2)).join("-");
+const idInAddress = () => new URLSearchParams(location.search).get("c") || null;
 
-// Characters that are invisible, or that reorder text, must not disguise what is being approved.
-const visible = (text) =>
-  text.replace(/\p{Cf}/gu, (hidden) => `\\u{${hidden.codePointAt(0).toString(16)}}`);
+function go(id) {
+  if (id !== idInAddress()) history.pushState(null, "", addressOf(id));
+  open(id);
+}
 
-const describe = (values) =>
-  Object.entries(values ?? {})
-    .map(([name, value]) => visible(`${name}: ${JSON.stringify(value)}`))
-    .join(", ");
-
-async function post(path, body) {
-  for (;;) {
-    const headers = { "content-type": "application/json" };
-    if (sessionStorage.token) headers.authorization = `Bearer ${sessionStorage.token}`;
-    const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body) });
-    if (response.ok) return response;
-    if (response.status !== 401) {
-      const refusal = await response.json().catch(() => null);
-      throw new Error(refusal?.error?.message ?? `The server answered ${response.status}.`);
+function changed(what, vanished) {
+  if (what === "turns") {
+    agentName = conversation.about.agent ?? "Chat";
+    sidebar.refresh();
+    const [lost] = vanished;
+    if (lost?.prompt && !view.stopping.has(lost.id)) {
+      composer.restore(lost.prompt);
+      complain({ message: "The server has no record of your last message.", advice: "What it had done may stand, so check before you send it again." });
     }
-    $("token").value = "";
-    $("login").showModal();
-    await new Promise((closed) => $("login").addEventListener("close", closed, { once: true }));
-    sessionStorage.token = $("token").value.replace(/[^ -~]/g, "").trim();
+    forgetIfArrived();
   }
+  if (conversation.failure?.needs === "token") askForToken();
+  redraw();
 }
 
-async function* eventsOf(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let read; !(read = await reader.read()).done; ) {
-    const lines = read.value.split("\n");
-    lines[0] = rest + lines[0];
-    rest = lines.pop();
-    for (const line of lines) if (line.startsWith("data: ")) yield JSON.parse(line.slice(6));
-  }
+async function askForToken() {
+  if (isAskingForToken) return;
+  isAskingForToken = true;
+  const body = [
+    sessionStorage.token ? notice("bad", "That token was not accepted.", ["Check it, and enter it again."]) : h("p", null, "This server needs its access token."),
+    h("input", { name: "token", type: "password", "aria-label": "Access token", autocomplete: "off", required: true }),
+  ];
+  const form = await dialog("Sign in", body, { confirm: "Continue" });
+  isAskingForToken = false;
+  if (!form) return;
+  sessionStorage.token = form.token.replace(/[^ -~]/g, "").trim() || "-";
+  conversation.refresh();
 }
 
-class Timeline {
-  lanes = [];
-  began = performance.now();
-  clock = element("span", "");
-  view = element("figure", "timeline", element("figcaption", "", "Timeline", this.clock));
+// What the user does. An action may outlast its conversation's view, so it holds on to both.
 
-  open(label, state) {
-    const bar = element("div", "bar");
-    const view = element("div", "lane", element("span", "", label), element("div", "track", bar));
-    view.title = label;
-    view.dataset.state = state;
-    const lane = { view, bar, from: performance.now(), close: () => (lane.to ??= performance.now()) };
-    this.lanes.push(lane);
-    this.view.append(view);
-    return lane;
-  }
-
-  draw() {
-    const now = performance.now();
-    const total = now - this.began;
-    this.clock.textContent = `${(total / 1000).toFixed(1)} s`;
-    for (const { bar, from, to } of this.lanes) {
-      bar.style.left = `min(${(100 * (from - this.began)) / total}%, 100% - 6px)`;
-      bar.style.width = `${(100 * ((to ?? now) - from)) / total}%`;
-    }
-  }
+function complain(failure, retry, where = view) {
+  where.problem = failure && { failure, retry };
+  redraw();
 }
 
-class ToolCard {
-  arguments = element("span", "arguments");
-  badge = element("span", "badge");
-  result = element("div", "result");
-
-  constructor(name) {
-    this.name = name;
-    const title = element("span", "name", name);
-    this.view = element("div", "tool", title, this.arguments, this.badge, this.result);
-    this.set("pending");
-  }
-
-  set(state) {
-    this.state = this.view.dataset.state = state;
-    this.badge.textContent = STATES[state];
-    this.choices?.remove();
-    if (this.lane && !this.lane.to) {
-      if (this.lane.view.dataset.state === "running") this.lane.view.dataset.state = state;
-      this.lane.close();
-    }
-  }
-
-  ask(approval, onError) {
-    const choice = (label, className, allow) => {
-      const button = element("button", className, label);
-      button.onclick = () => {
-        this.choices.remove();
-        post("approve", { approval, allow }).catch(onError);
-      };
-      return button;
-    };
-    this.set("waiting");
-    this.choices = element("div", "choices", choice("Allow", "primary", true), choice("Deny", "", false));
-    this.view.append(this.choices);
-  }
-}
-
-class Turn {
-  tools = new Map();
-  blocks = new Map();
-  timeline = new Timeline();
-  undone = 0;
-  ended = false;
-
-  constructor(prompt) {
-    this.talk = element("div", "talk", element("div", "user", prompt));
-    this.view = element("section", "turn", this.talk);
-    $("turns").append(this.view);
-  }
-
-  add(view) {
-    this.talk.append(view);
-    return view;
-  }
-
-  notice(text, state) {
-    this.add(element("div", "notice", text)).dataset.state = state;
-  }
-
-  addTool(name) {
-    const card = new ToolCard(name);
-    this.add(card.view);
-    return card;
-  }
-
-  take(event) {
-    const card = this.tools.get(event.toolCallId);
-    switch (event.type) {
-      case "STEP_STARTED":
-        this.round = this.timeline.open(event.stepName.replace("r", "R"), "model");
-        break;
-      case "TEXT_MESSAGE_START":
-        this.blocks.set(event.messageId, this.add(element("div", "text")));
-        break;
-      case "REASONING_MESSAGE_START": {
-        const text = element("p", "");
-        this.add(element("details", "thinking", element("summary", "", "Thinking"), text)).open = true;
-        this.blocks.set(event.messageId, text);
-        break;
-      }
-      case "REASONING_MESSAGE_END":
-        this.blocks.get(event.messageId).parentNode.open = false;
-        break;
-      case "TEXT_MESSAGE_CONTENT":
-      case "REASONING_MESSAGE_CONTENT":
-        this.blocks.get(event.messageId).append(event.delta);
-        break;
-      case "TOOL_CALL_START":
-        this.tools.set(event.toolCallId, this.addTool(event.toolCallName));
-        break;
-      case "TOOL_CALL_ARGS":
-        card.arguments.append(event.delta);
-        break;
-      case "TOOL_CALL_RESULT":
-        card.result.textContent = event.content;
-        card.set(event.metadata.status);
-        break;
-      case "CUSTOM":
-        this.takeAside(event.name, event.value);
-        break;
-      case "RUN_FINISHED":
-        this.end(event.outcome?.type === "cancelled" ? "Stopped." : null, "undone");
-        break;
-      case "RUN_ERROR":
-        this.end(`${event.message} (Reference ${this.reference}.)`, "error");
-    }
-  }
-
-  takeAside(name, value) {
-    const card = this.tools.get(value.toolCallId);
-    if (value.arguments) card.arguments.textContent = describe((card.values = value.arguments));
-    switch (name) {
-      case "model-done":
-        this.round.close();
-        break;
-      case "tool-approval":
-        card.ask(value.approval, (error) => this.notice(error.message, "error"));
-        card.lane = this.timeline.open("approval", "waiting");
-        break;
-      case "tool-started":
-        card.set("running");
-        card.view.classList.toggle("inner", Boolean(value.parent));
-        card.lane = this.timeline.open(card.name, "running");
-        break;
-      case "tool-progress":
-        card.result.textContent =
-          typeof value.progress === "string" ? value.progress : JSON.stringify(value.progress);
-        break;
-      case "tool-undone": {
-        card.set("undone");
-        this.undone += 1;
-        // Compensators run one at a time, so each began when the one before it ended.
-        const lane = this.timeline.open(`undo ${card.name}`, "undone");
-        lane.from = this.stoppedAt ?? lane.from;
-        lane.close();
-        this.stoppedAt &&= lane.to;
-        break;
-      }
-      case "sources":
-        this.showSources(value.sources);
-        break;
-      case "failed":
-        this.reference = value.reference;
-        for (const effect of value.effects ?? []) this.showUnsettled(effect);
-    }
-  }
-
-  showSources(sources) {
-    const items = sources.map(({ title, url, excerpt }, index) => {
-      const name = element(url ? "a" : "span", "", title || `Passage ${index + 1}`);
-      if (url) Object.assign(name, { href: url, target: "_blank", rel: "noreferrer" });
-      return element("li", "", name, excerpt);
-    });
-    const summary = element("summary", "", `${items.length} source${items.length > 1 ? "s" : ""}`);
-    this.add(element("details", "sources", summary, element("ol", "", ...items)));
-  }
-
-  showUnsettled(effect) {
-    const text = describe(effect.arguments);
-    const matches = (card) =>
-      card.name === effect.name &&
-      describe(card.values) === text &&
-      ["running", "ok"].includes(card.state);
-    const card = [...this.tools.values()].find(matches) ?? this.addTool(effect.name);
-    card.arguments.textContent = text;
-    card.set(effect.state === "standing" ? "undo_failed" : "in_doubt");
-  }
-
-  stopping() {
-    this.stoppedAt = performance.now();
-    this.round?.close();
-    for (const card of this.tools.values()) if (card.state === "waiting") card.set("interrupted");
-  }
-
-  end(message, state) {
-    this.ended = true;
-    const cards = [...this.tools.values()];
-    for (const card of cards) {
-      if (["pending", "waiting", "running"].includes(card.state)) card.set("interrupted");
-    }
-    for (const lane of this.timeline.lanes) lane.close();
-    if (!message) return;
-    const undone = this.undone ? ` ${this.undone} action${this.undone > 1 ? "s" : ""} undone.` : "";
-    this.notice(message + undone, state);
-  }
-}
-
-let running = null;
-
-function keepingTheEndInView(change) {
-  const view = $("scroller");
-  const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < 60;
-  change();
-  if (atEnd) view.scrollTop = view.scrollHeight;
-}
-
-function setRunning(turn) {
-  running = turn;
-  $("send").hidden = $("new").disabled = Boolean(turn);
-  $("stop").hidden = !turn;
-  $("stop").disabled = true; // Until the server has the call, there is nothing to stop.
-  $("stop").textContent = "Stop and undo";
-}
-
-async function send(prompt) {
-  const turn = new Turn(prompt);
-  turn.view.append(turn.timeline.view);
-  $("scroller").scrollTop = $("scroller").scrollHeight;
-  setRunning(turn);
-  const drawing = setInterval(() => turn.timeline.draw(), 50);
-  let accepted = false;
+async function attempt(path, body) {
+  const where = view;
+  complain(null);
   try {
-    const messages = [{ id: newId(), role: "user", content: prompt }];
-    const threadId = sessionStorage.conversation;
-    const response = await post("ag-ui", { threadId, runId: newId(), messages });
-    accepted = true;
-    $("stop").disabled = false;
-    for await (const event of eventsOf(response)) keepingTheEndInView(() => turn.take(event));
-  } catch (error) {
-    if (!accepted) {
-      turn.end(error.message, "error");
-      $("prompt").value ||= prompt;
-    }
+    return await conversation.request(path, body);
+  } catch (failure) {
+    complain(failure, () => attempt(path, body).then(() => sidebar.refresh()), where);
   }
-  if (!turn.ended) turn.end("The connection was lost. Reload to see how the call ended.", "error");
-  clearInterval(drawing);
-  turn.timeline.draw();
-  setRunning(null);
-  $("prompt").focus();
+}
+
+const sameMessage = (one, other) => one.text === other.text && one.files.length === other.files.length && one.files.every((it, at) => it === other.files[at]);
+
+async function send(typed) {
+  const [here, where] = [conversation, view];
+  const message = where.unsent && sameMessage(where.unsent, typed) ? where.unsent : typed;
+  message.known ??= new Set(here.turns.map((it) => it.id));
+  if (!idInAddress()) history.replaceState(null, "", addressOf(here.id));
+  composer.open(here.id);
+  Object.assign(where, { unsent: null, problem: null, isAtEnd: true });
+  try {
+    await here.send(message);
+  } catch (failure) {
+    if (where !== view) return sessionStorage.setItem(`draft ${here.id}`, message.text);
+    where.unsent = message;
+    composer.restore(message);
+    complain({ ...failure, message: `Not sent. ${failure.message}` }, () => $("composer").requestSubmit());
+    forgetIfArrived();
+  }
+}
+
+// A message may have arrived although the answer to its request did not.
+function forgetIfArrived() {
+  const { unsent } = view;
+  if (!unsent || !conversation.turns.some((it) => it.prompt && !unsent.known.has(it.id) && (it.prompt.text ?? "") === unsent.text)) return;
+  if (sameMessage(unsent, composer.message)) composer.message = {};
+  view.unsent = view.problem = null;
 }
 
 async function stop() {
-  if (!running || $("stop").disabled) return;
-  const turn = running;
-  turn.stopping();
-  $("stop").disabled = true;
-  $("stop").textContent = "Undoing…";
-  try {
-    await post("stop", { conversation: sessionStorage.conversation });
-  } catch (error) {
-    turn.notice(error.message, "error");
-    $("stop").disabled = false;
-    $("stop").textContent = "Stop and undo";
-  }
-}
-
-async function showHistory() {
-  const response = await post("history", { conversation: sessionStorage.conversation });
-  const { agent, messages } = await response.json();
-  document.title = $("title").textContent = agent ?? "Chat";
-  const live = [...$("turns").children];
-  let turn;
-  for (const message of messages) {
-    if (message.role === "user") {
-      turn = new Turn(message.text);
-    } else if (message.role === "assistant") {
-      turn?.add(element("div", "text", message.text + (message.interrupted ? " …" : "")));
-    } else if (turn) {
-      const card = turn.addTool(message.name);
-      card.arguments.textContent = describe(message.arguments);
-      if (message.status !== "undone") card.result.textContent = message.text;
-      card.set(message.status);
+  const [here, where] = [conversation, view];
+  const calls = here.open.map((it) => it.id);
+  complain(null);
+  for (const call of calls) where.stopping.add(call);
+  const stopOne = async (call) => {
+    try {
+      if ((await here.act("stop", { call })).committed) where.tooLate.add(call);
+    } catch (failure) {
+      complain({ ...failure, message: `Stop did not arrive. ${failure.message}` }, stop, where);
     }
-  }
-  $("turns").append(...live);
-  $("scroller").scrollTop = $("scroller").scrollHeight;
+    where.stopping.delete(call);
+    redraw();
+  };
+  await Promise.all(calls.map(stopOne));
 }
 
-$("composer").onsubmit = (event) => {
-  event.preventDefault();
-  const prompt = $("prompt").value.trim();
-  if (running || !prompt) return;
-  $("prompt").value = "";
-  send(prompt);
-};
-$("prompt").onkeydown = (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    $("composer").requestSubmit();
+async function decide(id, body) {
+  const { decisions } = view;
+  decisions.set(id, { isSending: true });
+  redraw();
+  try {
+    await conversation.request("answer" in body ? "answer" : "approve", body);
+    decisions.delete(id);
+    if (document.activeElement === document.body) composer.focus();
+  } catch (failure) {
+    decisions.set(id, { failure }); // If it was decided elsewhere, its card is gone by now.
   }
-};
-$("stop").onclick = stop;
-$("new").onclick = () => {
-  sessionStorage.conversation = newId();
-  $("turns").replaceChildren();
-  $("prompt").focus();
+  redraw();
+}
+
+// Runs `work(false)`, and `work(true)` if the user accepts that something will stand.
+async function takingBack(task, work) {
+  const where = view;
+  Object.assign(where, { task, problem: null });
+  redraw();
+  try {
+    await work(false).catch(async (failure) => {
+      if (failure.code !== "stands") throw failure;
+      const text = [toolList(failure.standing), h("p", null, "If you go on, this stays in effect. A note tells you and the assistant so.")];
+      if (await dialog("This cannot be undone", text, { confirm: "Go on anyway" })) await work(true);
+    });
+  } catch (failure) {
+    const mayHelp = !["out_of_date", "not_undone", "cannot_rewind"].includes(failure.code);
+    complain(failure, mayHelp && (() => takingBack(task, work)), where);
+  }
+  where.task = null;
+  redraw();
+}
+
+function resend(turn, { text = "", files = [] }) {
+  const [here, where, message] = [conversation, view, { text, files }];
+  const turns = turn.stored && here.about.can_rewind && { first: turn.id, last: here.lastStored.id };
+  return takingBack(turns ? "Taking back what was done" : null, async (force) => {
+    try {
+      await here.send(message, turns ? { ...turns, force } : undefined);
+    } catch (failure) {
+      // The old message may be gone although the new one was refused.
+      if (where === view && !here.turns.some((it) => it.id === turn.id)) composer.restore(message);
+      throw failure;
+    }
+    Object.assign(where, { editing: null, isAtEnd: true });
+  });
+}
+
+async function undo(turn) {
+  const [here, done] = [conversation, standing(turn)];
+  const text = [h("p", null, `The message and its answer are removed${done.length ? ", and this is taken back:" : "."}`), done.length > 0 && toolList(done)];
+  if (!(await dialog("Undo this turn?", text, { confirm: "Undo" }))) return;
+  await takingBack("Undoing this turn", async (force) => {
+    const { undone } = await here.act("rewind", { last: turn.id, force });
+    if (here !== conversation) return;
+    if (composer.isEmpty) composer.message = turn.prompt ?? {};
+    if (undone.length) view.problem = { undone };
+  });
+}
+
+const actions = {
+  decide,
+  resend,
+  undo,
+  newChat: () => go(null),
+  hurry: () => attempt("retry", { conversation: conversation.id }),
+  regenerate: (turn) => takingBack(null, () => conversation.act("regenerate", { last: turn.id })),
+  edit(id) {
+    view.editing = id;
+    redraw();
+  },
+  // The card takes it and not its button, so that a stray Enter allows nothing.
+  takeFocus(card) {
+    if (!composer.isInUse && !document.activeElement.closest(".decision, dialog")) card.focus();
+  },
 };
 
-sessionStorage.conversation ??= newId();
-showHistory().catch((error) => ($("empty").textContent = error.message));
+// Drawing.
+
+function alertsView() {
+  const { failure } = conversation;
+  const retry = button("Retry", () => conversation.refresh());
+  const dismiss = iconButton("close", "Dismiss", () => complain(null));
+  const alerts = [];
+  if (failure?.status === 401) {
+    const useToken = button(failure.needs ? "Enter token" : "Use a token", askForToken);
+    const advice = failure.needs ? "This server needs its access token." : "Sign in to this site, and then retry.";
+    alerts.push(notice("bad", "You are not signed in.", [advice], [useToken, !failure.needs && retry]));
+  } else if (failure?.code === "unreachable") {
+    alerts.push(notice("warn", "The connection to the server is lost.", ["Reconnecting… What you see may be out of date."], [retry]));
+  } else if (failure) {
+    alerts.push(notice("bad", failure.message, [failure.advice], [retry]));
+  }
+  const { failure: problem, retry: again, undone } = view.problem ?? {};
+  if (undone) alerts.push(notice("undo", "The turn was undone.", [toolList(undone)], [dismiss], { key: "problem" }));
+  if (problem) {
+    const details = [problem.effects && toolList(problem.effects), problem.advice];
+    alerts.push(notice("bad", problem.message, details, [again && button("Retry", again), dismiss], { key: "problem" }));
+  }
+  return alerts;
+}
+
+function turnsView() {
+  const { turns, outgoing, about, failure } = conversation;
+  const open = turns.filter(isOpen);
+  const ui = {
+    ...view,
+    ...actions,
+    now: conversation.now,
+    quietFor: (Date.now() - conversation.newsAt) / 1000,
+    running: open.find((it) => it.state !== "waiting")?.id,
+    lastStored: conversation.lastStored?.id,
+    canRewind: about?.can_rewind,
+    isOffline: Boolean(failure),
+    isBusy: Boolean(open.length || outgoing || view.task),
+  };
+  const last = turns.findLast((it) => it.parts);
+  const drawn = turns.map((turn) => {
+    // A turn that is over is drawn again only if one of these has changed.
+    const key = [turn === last, ui.isBusy, ui.editing === turn.id, ui.lastStored === turn.id, ui.tooLate.has(turn.id)].join();
+    if (isOpen(turn) || view.drawn.get(turn)?.key !== key) view.drawn.set(turn, { key, node: turnView(turn, ui, turn === last) });
+    return view.drawn.get(turn).node;
+  });
+  const showEarlier = async () => {
+    const fromEnd = scroller.scrollHeight - scroller.scrollTop;
+    await conversation.showEarlier();
+    draw();
+    scroller.scrollTop = scroller.scrollHeight - fromEnd;
+  };
+  const isNew = outgoing && !outgoing.replaces && !outgoing.isSteering;
+  return [
+    about?.has_earlier && button("Show earlier messages", showEarlier, { class: "button earlier" }),
+    ...drawn,
+    outgoing?.isSteering && queuedView(outgoing, "Sending…"),
+    isNew && h("article", { class: "turn", key: "outgoing" }, h("div", { class: "prompt" }, bubble(outgoing), h("div", { class: "actions" })), waitView("Sending")),
+    view.task && !open.length && waitView(view.task),
+  ];
+}
+
+function draw() {
+  const { turns, open, outgoing, about, failure } = conversation;
+  const isEmpty = !turns.length && !outgoing && Boolean(about || failure || !idInAddress());
+  const title = sidebar.titleOf(conversation.id);
+  const needsUser = open.some((turn) => turn.state === "waiting" && turn.parts.some((it) => it.decision));
+  document.title = `${needsUser ? "● " : ""}${title ? `${title} · ` : ""}${agentName}`;
+  document.body.classList.toggle("empty", isEmpty);
+  document.body.classList.toggle("scrolled", !view.isAtEnd);
+  sidebar.show(conversation.id, agentName);
+  patch($("top"), [
+    iconButton("menu", "Conversations", () => sidebar.toggle(true)),
+    h("h1", null, title || agentName),
+    iconButton("plus", "New chat", actions.newChat),
+  ]);
+  patch($("turns"), turnsView());
+  patch($("alerts"), alertsView());
+  composer.draw({
+    isWorking: open.length > 0,
+    isStopping: open.every((it) => it.state === "undoing" || view.stopping.has(it.id)),
+    isSending: Boolean(outgoing),
+    maxBody: about?.max_body,
+  });
+  const last = turns.findLast((it) => it.parts);
+  if (open.length) $("announcer").textContent = "";
+  else if (view.wasOpen && last?.state === "committed") $("announcer").textContent = last.parts.findLast((it) => it.type === "text")?.text.slice(0, 2000) ?? "Done.";
+  view.wasOpen = open.length > 0;
+}
+
+// The end stays in view until the reader scrolls up.
+let lastTop = 0;
+const toEnd = () => (lastTop = scroller.scrollTop = scroller.scrollHeight - scroller.clientHeight);
+const keepEndInView = new ResizeObserver(() => view.isAtEnd && toEnd());
+keepEndInView.observe($("turns"));
+keepEndInView.observe(scroller);
+scroller.onscroll = () => {
+  const isNearEnd = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 8;
+  if (isNearEnd || scroller.scrollTop < lastTop - 1) view.isAtEnd = isNearEnd;
+  lastTop = scroller.scrollTop;
+  document.body.classList.toggle("scrolled", !view.isAtEnd);
+};
+scroller.addEventListener("click", ({ target }) => {
+  if (target.closest("summary") && !conversation.open.length) view.isAtEnd = false;
+});
+patch($("to-end"), [icon("down")]);
+$("to-end").onclick = toEnd;
+
+onpopstate = () => open(idInAddress());
+ononline = onoffline = onfocus = document.onvisibilitychange = () => void (document.hidden || isAskingForToken || conversation.refresh());
+setInterval(() => conversation.open.length && redraw(), 1000);
+open(idInAddress());

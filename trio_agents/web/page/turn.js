@@ -1,0 +1,158 @@
+// One turn: its prompt, its answer, what it waits for or why it ended, and what can be done with it.
+
+import { isOpen } from "./conversation.js";
+import { h } from "./dom.js";
+import { bubble, filesView, partView, sourcesView } from "./parts.js";
+import { button, copyButton, duration, icon, iconButton, notice, plural, toolList } from "./widgets.js";
+
+const QUIET_SECONDS = 3;
+const LONG_SECONDS = 30;
+
+const toolsOf = (turn) => turn.parts.filter((it) => it.type === "tool");
+const innermost = (tools) => tools.filter((tool) => !tools.some((it) => it.parent === tool.id));
+export const standing = (turn) => toolsOf(turn).filter((it) => it.stands);
+const listed = (label, tools) => (tools?.length ? [label, toolList(tools)] : []);
+const reference = (why) => why.reference && h("p", { class: "reference" }, `Reference ${why.reference}`);
+
+function awaited(turn, ui) {
+  if (turn.state === "undoing" || ui.stopping.has(turn.id)) return "Stopping, and undoing what was done";
+  if (turn.state === "moving") return "The server restarted. Waiting for it to pick this up";
+  if (ui.running !== turn.id) return "Waiting for the message before this one";
+  const running = innermost(toolsOf(turn).filter((it) => it.state === "running"));
+  if (running.length) return `Waiting for ${[...new Set(running.map((it) => it.name))].join(", ")}`;
+  if (!turn.parts.at(-1)?.growing) return "Waiting for the model";
+  return ui.quietFor >= QUIET_SECONDS && "Waiting for the model to go on";
+}
+
+export const waitView = (what, seconds = 0) =>
+  h(
+    "p",
+    { class: "wait", key: "wait" },
+    h("span", { class: "pulse" }),
+    h("span", { role: "status" }, `${what}…`, seconds >= LONG_SECONDS && " This is taking long. You can stop it, and try again."),
+    seconds >= QUIET_SECONDS && h("span", { class: "elapsed" }, duration(seconds)),
+  );
+
+function progressView(turn, ui) {
+  if (ui.isOffline) return h("p", { class: "wait" }, icon("clock"), "This is the last that was heard. It may have changed.");
+  if (ui.stopping.has(turn.id)) return waitView(awaited(turn, ui), ui.quietFor);
+  if (turn.state === "retrying") {
+    const next = turn.until - ui.now >= 1 ? `Trying again in ${duration(turn.until - ui.now)}.` : "Trying again now.";
+    return notice("warn", turn.why.message, [next], [button("Retry now", ui.hurry)], { "aria-live": "off" });
+  }
+  if (turn.state === "waiting") {
+    const names = toolsOf(turn).filter((it) => it.waits_for === "operator").map((it) => it.name);
+    if (!names.length && toolsOf(turn).some((it) => it.decision)) return null;
+    const title = names.length ? `Waiting for someone else to approve ${names.join(", ")}.` : `${turn.why.message} It waits for an operator.`;
+    return notice("warn", title, ["You can leave this page: it goes on once they have decided. Stop undoes it."]);
+  }
+  const what = awaited(turn, ui);
+  return what && waitView(what, ui.quietFor);
+}
+
+function endingView(turn, ui, isLast) {
+  const { why } = turn;
+  if (turn.failedAgain) {
+    const { code, message, advice } = turn.failedAgain;
+    const retry = isLast && button("Retry", () => ui.regenerate(turn));
+    return notice(code === "stopped" ? "plain" : "bad", message, [`The earlier answer stays. ${advice ?? ""}`], [retry]);
+  }
+  if (!why) {
+    const stands = listed("These stand:", standing(turn));
+    return ui.tooLate.has(turn.id) && notice("warn", "Too late to stop: this had already finished.", stands);
+  }
+  const undone = innermost(toolsOf(turn).filter((it) => it.state === "undone")).length;
+  const effects = (state) => why.effects?.filter((it) => it.state === state);
+  const details = [
+    [why.after, undone && `${plural(undone, "action")} ${undone === 1 ? "was" : "were"} undone.`].filter(Boolean).join(" "),
+    ...listed("Could not be undone, and still in effect:", effects("standing")),
+    ...listed("May or may not have happened:", effects("in_doubt")),
+    ...listed("Not completed:", effects("incomplete")),
+    ...listed(why.committed ? "What it had done stands:" : "Cannot be undone, so this stands:", why.standing),
+    why.advice,
+    why.code !== "stopped" && why.code !== "expired" && reference(why),
+  ];
+  const mayRetry = isLast && !ui.isBusy && !why.committed && why.code !== "not_undone";
+  const action = why.code === "too_long" ? button("New chat", ui.newChat) : mayRetry && button("Retry", () => ui.resend(turn, turn.prompt));
+  const tone = why.standing && why.code === "stopped" ? "warn" : { stopped: "undo", expired: "warn" }[why.code] ?? "bad";
+  return notice(tone, why.code === "not_undone" ? "Not everything could be undone." : why.message, details, [action]);
+}
+
+function editorView(turn, ui) {
+  const submit = (event) => {
+    event.preventDefault();
+    const text = event.target.elements.text.value.trim();
+    if (text || turn.prompt.files) ui.resend(turn, { ...turn.prompt, text });
+  };
+  const onkeydown = (event) => {
+    if (event.key === "Escape") ui.edit(null);
+    if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
+      event.preventDefault();
+      event.target.form.requestSubmit();
+    }
+  };
+  const created = (field) => {
+    field.value = turn.prompt.text ?? "";
+    field.focus();
+  };
+  return h(
+    "form",
+    { class: "editor", key: "editor", onsubmit: submit },
+    filesView(turn.prompt.files),
+    h("textarea", { name: "text", "aria-label": "Your edited message", rows: 2, onkeydown, created }),
+    h(
+      "div",
+      { class: "choices" },
+      h("p", { class: "faint" }, "This takes back what was done from here on."),
+      button("Cancel", () => ui.edit(null)),
+      h("button", { class: "button primary", disabled: ui.isBusy }, "Save and send"),
+    ),
+  );
+}
+
+function promptView(turn, ui) {
+  if (ui.editing === turn.id) return editorView(turn, ui);
+  const mayEdit = !ui.isBusy && (ui.canRewind || !turn.stored);
+  const actions = [
+    turn.prompt.text && copyButton("Copy message", () => turn.prompt.text),
+    mayEdit && iconButton("edit", "Edit message", () => ui.edit(turn.id)),
+  ];
+  return h("div", { class: "prompt", key: "prompt" }, bubble(turn.prompt), h("div", { class: "actions" }, actions));
+}
+
+function actionsView(turn, ui, isLast) {
+  const texts = turn.parts.filter((it) => it.type === "text");
+  const mayChange = turn.stored && turn.id === ui.lastStored && ui.canRewind && !ui.isBusy;
+  const actions = [
+    texts.length > 0 && copyButton("Copy answer", () => texts.map((it) => it.text).join("\n\n")),
+    mayChange && isLast && turn.state === "committed" && iconButton("retry", "Regenerate answer", () => ui.regenerate(turn)),
+    mayChange && turn.why?.code !== "not_undone" && iconButton("undo", "Undo this turn", () => ui.undo(turn)),
+  ];
+  return actions.some(Boolean) && h("div", { class: "actions", key: "actions" }, actions);
+}
+
+const noteView = (note) =>
+  notice("warn", "Part of this conversation was taken back.", listed("This could not be undone, and still stands:", note.standing), [], {
+    key: note.id,
+    "data-icon": "undo",
+    role: null,
+  });
+
+export const queuedView = (message, label) =>
+  h("div", { class: "prompt queued" }, bubble(message), h("p", { class: "faint" }, label));
+
+export function turnView(turn, ui, isLast) {
+  if (!turn.parts) return noteView(turn);
+  const taken = turn.parts.filter((it) => it.type === "user").map((it) => it.text);
+  const queued = (turn.queued ?? []).filter((it) => !taken.includes(it.text));
+  return h(
+    "article",
+    { class: isLast ? "turn last" : "turn", key: turn.replaces ?? turn.id, "data-state": turn.state },
+    turn.prompt && promptView(turn, ui),
+    h("div", { class: "answer" }, turn.parts.map((part, at) => partView(part, at, turn, ui))),
+    !isOpen(turn) && sourcesView(turn.parts),
+    isOpen(turn) ? progressView(turn, ui) : endingView(turn, ui, isLast),
+    !isOpen(turn) && actionsView(turn, ui, isLast),
+    queued.map((it) => queuedView(it, "Queued for the next step")),
+  );
+}
