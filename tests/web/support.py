@@ -17,11 +17,13 @@ from trio_agents.testing import Pause, tool_call
 from trio_agents.web import AgentApp, serve
 
 ROOT = Path(__file__).parents[2]
+MODULES = os.environ.get("TRIO_AGENTS_NODE_MODULES")
 FOREVER = Pause(3600)
 BOOK = tool_call("book", item="a")
 PATHS = ["/run", "/ag-ui", "/ai-sdk"]
 STREAMS = PATHS[1:]
 TOKEN = "a-token-for-these-tests"
+OPEN = ("running", "undoing", "moving")
 
 
 def body_for(path, text="go", conversation="c", earlier=()):
@@ -30,7 +32,7 @@ def body_for(path, text="go", conversation="c", earlier=()):
         "/run": {"prompt": text, "conversation": conversation},
         "/ag-ui": {"threadId": conversation, "runId": "r", "messages": [*earlier, user]},
         "/ai-sdk": {"id": conversation, "messages": [*earlier, user]},
-    }[path]
+    }[path.partition("?")[0]]
 
 
 def events_in(text):
@@ -46,15 +48,63 @@ def asides(events, name):
     ]
 
 
+def text_in(events):
+    kinds = ("TEXT_MESSAGE_CONTENT", "text-delta")
+    return "".join(event["delta"] for event in events if event["type"] in kinds)
+
+
+def tools_in(turn):
+    return [part for part in turn["parts"] if part["type"] == "tool"]
+
+
+def outline(turn):
+    """A turn from `/history` or `/follow`, as its texts and its tools' names and states."""
+    shown = [it for it in turn["parts"] if it["type"] in ("text", "user", "tool")]
+    return [f"{it['name']}: {it['state']}" if "name" in it else it["text"] for it in shown]
+
+
 async def until(condition):
     with trio.fail_after(20):
         while not condition():  # noqa: ASYNC110
             await trio.sleep(0.002)
 
 
+async def by_header(request):
+    return request.headers.get("user", "ada")
+
+
 class Client(httpx.AsyncClient):
     async def ask(self, path, *args, headers=None, **keywords):
         return await self.post(path, json=body_for(path, *args, **keywords), headers=headers)
+
+    async def do(self, path, status=200, **body):
+        """The JSON of a request in the conversation `c`, or that of its error."""
+        has_conversation = path not in ("/approve", "/answer") and not path.startswith("/console")
+        response = await self.post(
+            path, json={"conversation": "c"} | body if has_conversation else body
+        )
+        assert response.status_code == status, response.text
+        return response.json() if status == 200 else response.json()["error"]
+
+    async def follow(self, call):
+        """The turn, once its call has ended or parked."""
+        response = await self.post("/follow", json={"conversation": "c", "call": call})
+        return events_in(response.text)[-1]["turn"]
+
+    async def say(self, text, **body):
+        return await self.follow((await self.do("/send", text=text, **body))["call"])
+
+    async def turns(self):
+        return (await self.do("/history"))["turns"]
+
+    async def last_turn(self, *states):
+        """Waits until it is in one of these states, or else until it is no longer at work."""
+        with trio.fail_after(20):
+            while True:
+                turn = [{"state": "running"}, *await self.turns()][-1]
+                if turn["state"] in states if states else turn["state"] not in OPEN:
+                    return turn
+                await trio.sleep(0.02)
 
 
 @asynccontextmanager
@@ -63,14 +113,15 @@ async def served(agent, **options):
     async with trio.open_nursery() as nursery:
         url = await nursery.start(partial(serve, app, port=0))
         async with Client(base_url=url, trust_env=False, verify=False, timeout=20) as client:
+            client.app = app
             yield client
         nursery.cancel_scope.cancel()
 
 
 @contextmanager
-def serve_command(target, folder, **environment):
+def serve_command(target, folder, port=0, **environment):
     """`trio-agents serve` in a process of its own. Gives the process and its URL."""
-    command = [sys.executable, "-m", "trio_agents", "serve", target, "--port", "0"]
+    command = [sys.executable, "-m", "trio_agents", "serve", target, "--port", str(port)]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
     with subprocess.Popen(
         command, cwd=folder, env=environment, stdout=subprocess.PIPE, text=True
@@ -79,6 +130,26 @@ def serve_command(target, folder, **environment):
             yield process, process.stdout.readline().split()[2]
         finally:
             process.kill()
+
+
+class Trips:
+    """The folder that a test shares with `trips.py`: its ledger and its gates."""
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def serve(self, port=0, **settings):
+        settings = {f"TRIPS_{name.upper()}": it for name, it in settings.items()}
+        return serve_command("tests.web.trips:app", ROOT, port, TRIPS=str(self.folder), **settings)
+
+    def open(self, gate):
+        (self.folder / gate).touch()
+
+    def ledger(self, item):
+        """What was done to the items whose names end so."""
+        file = self.folder / "ledger"
+        lines = file.read_text().splitlines() if file.exists() else []
+        return [line.split()[0] for line in lines if line.endswith(item)]
 
 
 @contextmanager

@@ -50,9 +50,10 @@ async def test_who_gets_in(options, peer, headers, status):
     async with client_of(AgentApp(agent(), **options), peer) as client:
         for path in PATHS:
             assert (await client.ask(path, headers=headers)).status_code == status
-        for path in ("/stop", "/history"):
+        for path in ("/stop", "/history", "/conversations", "/retry", "/delete"):
             response = await client.post(path, json={"conversation": "c"}, headers=headers)
             assert response.status_code == status
+        assert (await client.get("/ai-sdk/c/messages", headers=headers)).status_code == status
 
 
 async def test_an_allowed_origin_gets_cors():

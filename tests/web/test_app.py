@@ -15,7 +15,9 @@ from tests.web.support import (
     asides,
     body_for,
     events_in,
+    outline,
     served,
+    text_in,
     until,
 )
 from trio_agents import Agent, Citation, Image, Limits, ModelError, tool
@@ -28,7 +30,9 @@ STORED = "web/owner/c"
 
 async def call_directly(app, path, send, gone):
     """One request with no server. The client leaves when `gone` is set."""
-    messages = [{"type": "http.request", "body": json.dumps(body_for(path)).encode()}]
+    body = {"conversation": "c", "text": "go"} if path == "/send" else body_for(path)
+    messages = [{"type": "http.request", "body": json.dumps(body).encode()}]
+    path, _, query = path.partition("?")
 
     async def receive():
         if messages:
@@ -38,12 +42,14 @@ async def call_directly(app, path, send, gone):
 
     headers = [(b"host", b"localhost"), (b"content-type", b"application/json")]
     scope = {"type": "http", "method": "POST", "path": path, "headers": headers}
-    await app(scope | {"client": ("127.0.0.1", 1)}, receive, send)
+    await app(scope | {"client": ("127.0.0.1", 1), "query_string": query.encode()}, receive, send)
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", [*PATHS, "/ag-ui?background", "/send"])
 @pytest.mark.parametrize("how", ["cancel", "disconnect", "shut_down"])
 async def test_a_call_happens_wholly_or_is_undone(path, how, autojump_clock):
+    is_background = path not in PATHS
+
     async def scenario(point):
         ledger, gone, sent = Ledger(), trio.Event(), []
         model = ScriptedModel(["One. ", BOOK, tool_call("book", item="b")], ["All ", "done."])
@@ -54,13 +60,16 @@ async def test_a_call_happens_wholly_or_is_undone(path, how, autojump_clock):
             await trio.lowlevel.checkpoint()
 
         tasks = trio.lowlevel.current_statistics().tasks_living
-        async with trio.open_nursery() as nursery:
+        async with app.lifespan(), trio.open_nursery() as nursery:
             if how != "cancel":
                 shut_down = lambda: nursery.start_soon(app.shut_down)  # noqa: E731
                 point.action = gone.set if how == "disconnect" else shut_down
             with point:
                 await call_directly(app, path, send, gone)
-        assert trio.lowlevel.current_statistics().tasks_living == tasks
+            await trio.sleep(1)
+            is_over = len(await app.agent.store.calls(["running", "undoing"])) == 0
+        await trio.testing.wait_all_tasks_blocked()
+        assert is_over and trio.lowlevel.current_statistics().tasks_living == tasks
         history, told = await app.agent.store.read(STORED), "".join(sent)
         assert_valid(history)
         committed = statuses(history) == ["ok", "ok"]
@@ -68,14 +77,15 @@ async def test_a_call_happens_wholly_or_is_undone(path, how, autojump_clock):
             assert sorted(ledger.standing) == ["a", "b"]
         else:
             ledger.assert_all_undone()
-        if how == "shut_down":
+        if is_background and how != "shut_down":
+            assert committed or not model.requests
+        if how == "shut_down" and path != "/send":
             ended_well = '"finish_reason"' in told or '"finishReason"' in told
             assert committed == (ended_well or told.endswith('"runId":"r"}\n\n'))
-            assert path == "/run" or len(asides(events_in(told), "tool-undone")) == len(
-                ledger.undone
-            )
+            undone = asides(events_in(told), "tool-undone")
+            assert path == "/run" or len(undone) == len(ledger.undone)
 
-    assert await cancellation_sweep(scenario) > 15
+    assert await cancellation_sweep(scenario) > 8
 
 
 async def test_json():
@@ -202,59 +212,27 @@ async def test_a_quiet_stream_is_kept_alive(path, autojump_clock):
         sent.append(message.get("body"))
 
     app = AgentApp(Agent(ScriptedModel([Pause(50), "hi"])))
-    await call_directly(app, path, send, trio.Event())
+    async with app.lifespan():
+        await call_directly(app, path, send, trio.Event())
     assert sent.count(b": keep-alive\n\n") == 3
 
 
-async def test_a_client_that_reads_nothing_is_undone_and_frees_its_place(autojump_clock):
-    ledger, taken = Ledger(), []
-    model = ScriptedModel(BOOK, ["x" * 10_000] * 1000)
+async def test_a_client_that_reads_nothing_holds_up_neither_its_call_nor_a_stop(autojump_clock):
+    ledger = Ledger()
+    model = ScriptedModel(BOOK, [*["x" * 10_000] * 100, FOREVER])
     app = AgentApp(Agent(model, tools=[ledger.book], limits=Limits(buffer=4)))
 
     async def send(message):
-        taken.append(message)
         await trio.sleep_forever()
 
-    with trio.move_on_after(100):
-        async with trio.open_nursery() as nursery:
-            nursery.start_soon(call_directly, app, "/ag-ui", send, trio.Event())
-            await trio.sleep(70)
-            assert ledger.undone == ["a"]
-            with trio.fail_after(1):
-                await app.shut_down()
-    assert len((await app.agent.store.read(STORED))[-1].text) < 400_000
-
-
-@pytest.mark.parametrize("path", STREAMS)
-@pytest.mark.parametrize("allow", [True, False, None])
-async def test_approval(path, allow):
-    ran = []
-
-    @tool(approval=True)
-    async def pay(amount: int) -> str:
-        ran.append(amount)
-        return "paid"
-
-    async def auth(request):
-        return request.headers.get("user", "ada")
-
-    model = ScriptedModel(tool_call("pay", amount=5), "done")
-    agent = Agent(model, tools=[pay], approver=ask_browser)
-    async with (
-        served(agent, auth=auth, approval_timeout=0.01 if allow is None else 20) as client,
-        client.stream("POST", path, json=body_for(path)) as response,
-    ):
-        async for line in response.aiter_lines():
-            for asked in asides(events_in(line), "tool-approval") if allow is not None else ():
-                assert (asked["arguments"], ran) == ({"amount": 5}, [])
-                answer = {"approval": asked["approval"], "allow": allow}
-                codes = [
-                    (await client.post("/approve", json=answer, headers={"user": user})).status_code
-                    for user in ("bob", "ada", "ada")
-                ]
-                assert codes == [404, 200, 404]
-    assert ran == ([5] if allow else [])
-    assert ("denied" in model.requests[1].messages[-1].text) != bool(allow)
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(call_directly, app, "/ag-ui", send, trio.Event())
+        await trio.sleep(1)
+        with trio.fail_after(1):
+            await app.shut_down()
+        assert ledger.undone == ["a"]
+        nursery.cancel_scope.cancel()
+    assert len((await app.agent.store.read(STORED))[-1].text) == 1_000_000
 
 
 async def test_with_no_stream_to_ask_on_the_tool_is_denied():
@@ -371,3 +349,98 @@ async def test_cancelling_the_server_undoes_and_still_tells_the_client():
             await until(lambda: ledger.booked)
         assert ledger.undone == ["a"]
     assert asides(events_in(texts[0]), "tool-undone")
+
+
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("by", ["client", "app"])
+async def test_a_background_call_outlives_its_client(path, by):
+    ledger, gone = Ledger(), trio.Event()
+
+    async def wait() -> None:
+        await gone.wait()
+
+    agent = Agent(ScriptedModel(BOOK, tool_call("wait"), "done"), tools=[ledger.book, wait])
+    async with served(agent, background=by == "app") as client:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(client.ask, path + "?background" * (by == "client"))
+            await until(lambda: ledger.booked)
+            nursery.cancel_scope.cancel()
+        await trio.sleep(0.05)
+        gone.set()
+        assert outline(await client.last_turn()) == ["book: ok", "wait: ok", "done"]
+    assert ledger.standing == ["a"]
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_failed_commit_action_is_a_commit(path):
+    @tool
+    async def mail() -> None: ...
+
+    @mail.on_commit
+    async def deliver(result: None) -> None:
+        raise OSError("secret")
+
+    async with served(Agent(ScriptedModel(tool_call("mail"), "done"), tools=[mail])) as client:
+        response = await client.ask(path)
+        turn = await client.last_turn()
+    assert response.status_code == 200 and "secret" not in response.text
+    assert "done" in response.text and '"state":"incomplete"' in response.text
+    assert not asides(events_in(response.text), "failed") and '"abort"' not in response.text
+    assert (turn["state"], turn["why"]["code"]) == ("committed", "incomplete")
+
+
+async def test_a_call_with_no_conversation_stores_nothing_and_a_shutdown_undoes_it():
+    ledger, responses = Ledger(), []
+    agent = Agent(ScriptedModel("hi", BOOK, FOREVER), tools=[ledger.book])
+
+    async def ask():
+        responses.append(await client.post("/run", json={"prompt": "go"}))
+
+    async with served(agent) as client, trio.open_nursery() as nursery:
+        await ask()
+        nursery.start_soon(ask)
+        await until(lambda: ledger.booked)
+        await client.app.shut_down()
+        assert ledger.undone == ["a"]
+    assert [it.status_code for it in responses] == [200, 409]
+    assert not await agent.store.calls(["committed", "undone"])
+
+
+@pytest.mark.parametrize("path", STREAMS)
+@pytest.mark.parametrize("allowed", [False, True])
+async def test_a_clients_tools_and_context_count_only_if_the_app_allows_them(path, allowed):
+    model, offered = (
+        ScriptedModel("hi"),
+        [{"name": "book", "description": "planted"}, {"name": "mine"}],
+    )
+    body = body_for(path) | {
+        "tools": offered,
+        "context": [{"description": "page", "value": "cart"}],
+    }
+    agent = Agent(model, system="Be brief.", tools=[Ledger().book])
+    async with served(agent, client_tools=allowed, client_context=allowed) as client:
+        await client.post(path, json=body)
+        for bad in ([{"name": "a b"}], offered * 2, [{"name": "a", "parameters": {"type": 5}}]):
+            if allowed:
+                assert (await client.post(path, json=body | {"tools": bad})).status_code == 400
+    [request] = model.requests
+    assert {it.name: it.description for it in request.tools} == {"book": "Book an item."} | (
+        {"mine": ""} if allowed else {}
+    )
+    assert (request.messages[0].text, "cart" in request.messages[1].text) == ("Be brief.", allowed)
+
+
+@pytest.mark.parametrize("path", STREAMS)
+async def test_earlier_messages_do_not_count_towards_the_size_of_a_body(path):
+    def message(size):
+        return body_for(path, "x" * size)["messages"][0]
+
+    async with served(Agent(ScriptedModel("hi", repeat=True)), max_body=1000) as client:
+        for earlier, last, status in [(10, 100, 200), (0, 600, 413), (40, 100, 413)]:
+            body = body_for(path) | {"messages": [message(450)] * earlier + [message(last)]}
+            assert (await client.post(path, json=body)).status_code == status
+        odd = json.dumps(body_for(path, "go", earlier=[message(900), {"content": "\ud83d"}]))
+        response = await client.post(
+            path, content=odd, headers={"content-type": "application/json"}
+        )
+        assert text_in(events_in(response.text)) == "hi"

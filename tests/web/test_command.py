@@ -5,7 +5,7 @@ import sys
 import httpx
 import pytest
 
-from tests.web.support import ROOT, asides, body_for, events_in, serve_command
+from tests.web.support import ROOT, Trips, asides, body_for, events_in, serve_command
 from trio_agents.cli import main
 
 FACTORY = """
@@ -20,11 +20,11 @@ async def agent():
 """
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_undoes_running_calls_and_tells_their_clients(number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_undoes_running_calls_and_tells_their_clients(number, tmp_path):
     events = []
     with (
-        serve_command("tests.web.trips:agent", ROOT) as (process, url),
+        Trips(tmp_path).serve() as (process, url),
         httpx.stream(
             "POST", f"{url}/ag-ui", json=body_for("/ag-ui", "wait"), trust_env=False, timeout=20
         ) as response,
@@ -34,7 +34,7 @@ def test_a_signal_undoes_running_calls_and_tells_their_clients(number):
             if '"Waiting"' in line:
                 process.send_signal(number)
         assert process.wait(20) == 0
-        assert sorted(process.stdout) == ["undone a\n", "undone b\n"]
+    assert Trips(tmp_path).ledger("") == ["book", "book", "unbook", "unbook"]
     assert len(asides(events, "tool-undone")) == 2
 
 

@@ -142,7 +142,7 @@ def _output(tool: Tool) -> object:
 
 def _source_parts(part: Sources) -> Iterator[dict[str, Any]]:
     for number, it in enumerate(part.passages):
-        about = {"text": it["excerpt"], **({"parent": part.parent.id} if part.parent else {})}
+        about = it | ({"parent": part.parent.id} if part.parent else {})
         common = {
             "sourceId": f"{part.id}:{number}",
             "title": it["title"] or it["excerpt"][:100],

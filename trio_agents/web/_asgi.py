@@ -1,6 +1,7 @@
 """The plumbing between a server and the app's handlers."""
 
 import hashlib
+import os
 import signal
 import threading
 from collections.abc import Awaitable, Callable, Iterator
@@ -8,6 +9,7 @@ from contextlib import contextmanager, suppress
 from importlib.resources import files
 from pathlib import PurePath
 from types import FrameType
+from typing import Any
 
 import trio
 from starlette.exceptions import HTTPException
@@ -101,27 +103,37 @@ class Exchange:
 
 
 @contextmanager
-def told_of_shutdown(tell: Callable[[], None]) -> Iterator[None]:
-    """Listen in on the signals that the server handles.
+def told_of_shutdown(close_soon: Callable[[Callable[[], None] | None], None]) -> Iterator[None]:
+    """Listen in on the signals that end the process. `close_soon` takes what is to follow.
 
     uvicorn sends the lifespan's end only after the last response, and a stream may have no end
-    until the app knows of the shutdown.
+    until the app knows of the shutdown. hypercorn's Trio worker does not handle SIGTERM at all.
     """
-    is_main = threading.current_thread() is threading.main_thread()
-    servers = {it: signal.getsignal(it) for it in (signal.SIGINT, signal.SIGTERM) if is_main}
-    # Python's and asyncio's own handlers of Ctrl-C belong to no server.
-    handlers = {it: handler for it, handler in servers.items() if callable(handler)}
-    handlers = handlers if signal.SIGTERM in handlers else {}
+    before: dict[int, Any] = {}
+    process = os.getpid()
+    if threading.current_thread() is threading.main_thread():
+        terminate, interrupt = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
+        if callable(terminate) or terminate is signal.SIG_DFL:
+            before[signal.SIGTERM] = terminate
+        if callable(terminate) and interrupt == terminate:  # Any other is no server's.
+            before[signal.SIGINT] = interrupt
 
     def listen_in(number: int, frame: FrameType | None) -> None:
-        tell()
-        handlers[signal.Signals(number)](number, frame)
+        if callable(handler := before[number]):
+            close_soon(None)
+            handler(number, frame)
+        elif os.getpid() != process:  # A forked child has the handler, and none of the calls.
+            signal.signal(number, handler)
+            signal.raise_signal(number)
+        else:
+            signal.signal(number, handler)
+            close_soon(lambda: os.kill(process, number))
 
-    for number in handlers:
+    for number in before:
         signal.signal(number, listen_in)
     try:
         yield
     finally:
-        for number, handler in handlers.items():
+        for number, handler in before.items():
             if signal.getsignal(number) is listen_in:
                 signal.signal(number, handler)

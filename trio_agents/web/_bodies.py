@@ -1,8 +1,10 @@
 """Reads a request's JSON, within limits of size and time."""
 
 import mmap
+import re
 import tempfile
 from contextlib import ExitStack, aclosing
+from itertools import islice
 from typing import IO, TypeVar
 
 import anyio
@@ -17,6 +19,11 @@ T = TypeVar("T")
 BODY_SECONDS = 60
 # The SDKs send the whole conversation, with every file that was ever attached to it.
 CONVERSATION_FACTOR = 32
+
+_SURROGATES = re.compile(
+    rb"\\(?:\\|ud[89ab]\w\w\\ud[c-f]\w\w|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE
+)
+_MOST_MENDED = 100_000
 
 
 def check(data: object, shape: type[T]) -> T:
@@ -73,11 +80,21 @@ async def _receive(request: Request, limit: int, most: int) -> bytes:
 def _without_oldest(file: IO[bytes], rest: bytearray, limit: int) -> bytes:
     file.write(rest)
     file.flush()
-    with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as body:
+    with mmap.mmap(file.fileno(), 0) as body:
         shortened = _shorten(body, limit)  # Its views of the file have to go before the file.
+        if shortened is None and _mend_surrogates(body):
+            shortened = _shorten(body, limit)
     if shortened is None:
         raise _too_large("request's last message", limit)
     return shortened
+
+
+def _mend_surrogates(body: mmap.mmap) -> bool:
+    """msgspec refuses half a pair, and one in an old message must not end the conversation."""
+    halves = [it.start() for it in islice(_SURROGATES.finditer(body), _MOST_MENDED) if it[1]]
+    for at in halves:
+        body[at : at + 6] = rb"\ufffd"
+    return bool(halves)
 
 
 class _Conversation(msgspec.Struct):

@@ -189,7 +189,8 @@ class UserCalls:
     async def send(self, user: User, question: Question, replaces: "Replaced | None") -> str:
         """Begin a background call, and give its id. The same request again begins no other."""
         id = stored_as(user, question.conversation)
-        call = Origin.of(id, question.message_id, question.message, "").call_id(repeatable=True)
+        origin = Origin.of(id, question.message_id, question.message, question.run_id)
+        call = origin.call_id(repeatable=True)
         await self.admit()
         if any(
             it.id == call and it.state != "undone" for it in await self.conversations.headers(id)

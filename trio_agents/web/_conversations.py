@@ -15,7 +15,7 @@ from .._vocabulary.messages import UserMessage
 from ..stores._memory import MemoryStore
 from ..stores._protocol import OPEN_STATES, CallHeader, History, Turn, split_into_turns
 from ._access import User, stored_as
-from ._ids import digest
+from ._ids import digest, key_of
 from ._parts import files_in, text_of
 from ._questions import without_context
 from ._status import RUNNING
@@ -42,7 +42,7 @@ class Note:
 
 @frozen
 class Past:
-    """`turns` ends with those of the calls that have stored none."""
+    """`turns` includes those of calls that have stored none."""
 
     turns: list[Transcript | Note]
     is_whole: bool
@@ -58,6 +58,17 @@ def title_of(message: UserMessage) -> str:
 def regenerated_call(record: CallRecord) -> str | None:
     web = record.metadata.get("web")
     return web.get("regenerates") if isinstance(web, dict) else None
+
+
+def _had_turn(record: CallRecord) -> bool:
+    """A rewind that undoes a call's effects writes its record anew, without the mark."""
+    return record.has_turn or any(it.idempotency_key for it in record.tools)
+
+
+def _is_later(turn: Transcript | Note, other: Transcript) -> bool:
+    if other.replaces or not other.status.is_final:
+        return False
+    return isinstance(turn, Transcript) and (turn.at or 0) > (other.at or 0)
 
 
 class Conversations:
@@ -100,11 +111,10 @@ class Conversations:
         # In this order, so that a call that ends meanwhile is seen as under way, and not lost.
         headers = {it.id: it for it in await self.headers(id)}
         history = await self.history(id, last)
-        newest = next(reversed(headers), None)
-        turns = [await self._shown(it, headers.pop(call_of_turn(it), None)) for it in history.turns]
-        for header in headers.values():
-            if header.state in _UNDER_WAY or (header.id == newest and header.state == "undone"):
-                turns += await self._without_turn(header, history.turns)
+        turns = [await self._shown(it, headers.get(call_of_turn(it))) for it in history.turns]
+        for turn in await self._without_turns([*headers.values()], history):
+            later = (n for n, it in enumerate(turns) if _is_later(it, turn))
+            turns.insert(next(later, len(turns)), turn)
         return Past(turns, history.is_whole)
 
     async def _shown(self, turn: Turn, header: CallHeader | None) -> Transcript | Note:
@@ -118,18 +128,30 @@ class Conversations:
                 adopt(transcript, record)
         return transcript
 
-    async def _without_turn(self, header: CallHeader, turns: Sequence[Turn]) -> list[Transcript]:
-        """A call stores no turn until it ends or parks, and none at all if it left no trace."""
-        record = await self.records.get(header.id)
-        if record is None or record.stopped == "rewound":
-            return []
-        if header.state == "undone" and record.has_turn:  # The turn has been taken back since.
-            return []
-        transcript = self.opening(record, turns)
-        adopt(transcript, record)
-        if header.state != "undone" and transcript.status.is_final:
-            transcript.status = RUNNING
-        return [transcript] if transcript.prompt is not None else []
+    async def _without_turns(self, headers: list[CallHeader], history: History) -> list[Transcript]:
+        """A call stores no turn until it ends or parks, and none at all if it left no trace.
+
+        One of those is shown until it is sent again, or the turn before it is taken back.
+        """
+        stored, found = {call_of_turn(turn) for turn in history.turns}, []
+        latest = {key_of(header.id): header for header in headers}
+        has_place = history.is_whole and self.keeps_turns
+        for header in headers:
+            is_open, is_newest = header.state in _UNDER_WAY, header is headers[-1]
+            if header.id in stored or not (is_open or header.state == "undone"):
+                has_place = header.id in stored or (has_place and header.state != "nested")
+                continue
+            if not (is_open or is_newest or (has_place and latest[key_of(header.id)] is header)):
+                continue
+            record = await self.records.get(header.id)
+            if record is None or record.stopped == "rewound" or (not is_open and _had_turn(record)):
+                has_place = False
+            elif is_open or is_newest or not regenerated_call(record):
+                adopt(transcript := self.opening(record, history.turns), record)
+                if is_open and transcript.status.is_final:
+                    transcript.status = RUNNING
+                found += [transcript] if transcript.prompt is not None else []
+        return found
 
     def opening(self, record: CallRecord, turns: Sequence[Turn]) -> Transcript:
         """What there is of a call's turn before its first event."""

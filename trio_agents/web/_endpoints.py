@@ -135,16 +135,19 @@ class _Turns(_Strict):
 
 
 class _Send(_Message):
+    """`again` is a call that stored no turn, and that this one is to take the place of."""
+
     id: Id | None = None
+    again: Id | None = None
     replaces: _Turns | None = None
 
 
 async def _send(calls: UserCalls, client: Client, body: _Send) -> object:
-    question = Question(body.conversation, body.message(), body.id or _ids.new_id())
+    id = body.id or _ids.new_id()
+    message_id = _ids.prompt_id(body.again) if body.again else id
+    question = Question(body.conversation, body.message(), message_id, id)
     replaced = body.replaces.replaced() if body.replaces else None
-    return {
-        "call": await calls.send(client.user, question, replaced)
-    }
+    return {"call": await calls.send(client.user, question, replaced)}
 
 
 class _OfCall(_Strict):

@@ -1,6 +1,7 @@
 """Keeps the app's runner open, and lends it each call's dependencies."""
 
 from collections import OrderedDict
+from collections.abc import Callable
 from contextvars import copy_context
 from typing import Any
 
@@ -21,6 +22,7 @@ class _Session:
     """One stay in the runner."""
 
     runner: Runner[Any] | None = None
+    then: Callable[[], None] | None = None
 
     def __init__(self) -> None:
         self.token = trio.lowlevel.current_trio_token()
@@ -68,12 +70,17 @@ class Host:
         finally:
             session.is_open.set()
             session.has_left.set()
+            if session.then is not None:
+                session.then()
 
-    def close_soon(self) -> None:
+    def close_soon(self, then: Callable[[], None] | None = None) -> None:
         """It may be called from any thread, and from a signal handler."""
         self.is_closing = True
         if (session := self._session) is not None and not session.has_left.is_set():
+            session.then = then or session.then
             session.token.run_sync_soon(session.leave.set)
+        elif then is not None:
+            then()
 
     async def close(self) -> None:
         self.close_soon()

@@ -9,10 +9,13 @@ decision    `TOOL.SEAL`.
 
 import hashlib
 import os
+import re
 from typing import NamedTuple
 
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import UserMessage
+
+_PROMPT_ID = re.compile(r"[0-9a-f]{32,40}-user")
 
 
 def digest(*values: object, length: int = 16) -> str:
@@ -25,6 +28,11 @@ def new_id() -> str:
 
 def prompt_id(call: str) -> str:
     return f"{call}-user"
+
+
+def key_of(call: str) -> str:
+    """What the calls for one message, however it was edited, have in common."""
+    return call[:16]
 
 
 class Origin(NamedTuple):
@@ -41,14 +49,16 @@ class Origin(NamedTuple):
             it if isinstance(it, str) else hashlib.sha256(it.data or b"").hexdigest()
             for it in message.parts
         ]
-        return cls(id, digest(conversation, id), digest(parts, length=8), digest(run, length=8))
+        key = key_of(id) if _PROMPT_ID.fullmatch(id) else digest(conversation, id)
+        content = digest(conversation, parts, length=8)
+        return cls(id, key, content, digest(run, length=8))
 
     def call_id(self, *, repeatable: bool) -> str:
         """A request that is `repeatable` gets the same one each time, and so runs only once."""
         return self.key + self.content + self.run + ("" if repeatable else os.urandom(4).hex())
 
     def began(self, call: str) -> bool:
-        return call.startswith(self.key) or self.message_id == prompt_id(call)
+        return key_of(call) == self.key or self.message_id == prompt_id(call)
 
     def has_content_of(self, call: str) -> bool:
         return call[16:24] == self.content

@@ -133,7 +133,6 @@ class Sources(Part):
 
     passages: list[dict[str, Any]]
     parent: Tool | None = None
-    are_cited: bool = False
 
 
 def passage(content: Content | Citation) -> dict[str, Any]:
@@ -143,7 +142,9 @@ def passage(content: Content | Citation) -> dict[str, Any]:
     else:
         source, title, text = content.source, None, content.text
         place = {
-            it: str(content.metadata[it]) for it in ("heading", "page") if content.metadata.get(it)
+            it: str(content.metadata[it])
+            for it in ("heading", "page", "slide")
+            if content.metadata.get(it)
         }
     url = source if source and source.lower().startswith(("https://", "http://")) else None
     return {"title": title or source or "", "url": url, "excerpt": text, **place}

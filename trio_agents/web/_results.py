@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from .._vocabulary import errors
 from .._vocabulary.messages import UserMessage
-from .._vocabulary.results import Result, UnsettledEffect
+from .._vocabulary.results import NO_PASSAGE, Result, UnsettledEffect
 from ._calls import UserCalls
 from ._failures import Refusal, json_response, named, report
 from ._following import Client, let_go, look_up, watch
@@ -84,7 +84,11 @@ def _summary(result: Result[Any], incomplete: Sequence[UnsettledEffect] | None =
             {"name": it.name, "arguments": it.call.arguments, "status": it.message.status}
             for it in result.tool_executions
         ],
-        "sources": [{"source": it.source, "text": it.text} for it in result.sources],
+        "sources": [
+            {"number": number, "source": it.source, "text": it.text}
+            for number, it in enumerate(result.sources, 1)
+            if it != NO_PASSAGE
+        ],
     }
     return json_response(
         summary if incomplete is None else summary | {"incomplete": named(incomplete)}

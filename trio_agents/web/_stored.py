@@ -62,7 +62,9 @@ def _replayed(call: str, messages: Sequence[Message], details: Mapping[str, Any]
         inner[it["in"]].append(it)
 
     def add_sources(id: str, parent: Tool | None) -> None:
-        transcript.add_sources(map(converter_for(Content).load, sources.pop(id, ())), parent)
+        transcript.add_sources(
+            [converter_for(Content).load(it) for it in sources.pop(id, ())], parent
+        )
 
     def add_tool(request: ToolCall, parent: Tool | None) -> Tool:
         tool = transcript.complete(request, parent)

@@ -5,12 +5,13 @@ is new in them. So a replay is told as things are now, and not as they went.
 """
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
 from .._vocabulary import events
-from .._vocabulary.messages import AssistantMessage, Citation, Text, ToolCall, UserMessage
-from .._vocabulary.results import Content, Result
+from .._vocabulary.messages import AssistantMessage, Text, ToolCall, UserMessage
+from .._vocabulary.passages import with_more
+from .._vocabulary.results import NO_PASSAGE, Content, Result
 from ._failures import INCOMPLETE, NOT_UNDONE, Refusal
 from ._parts import (
     UNFINISHED,
@@ -58,6 +59,7 @@ class Transcript:
         self._drafts: dict[int, Tool] = {}
         self._by_models_id: dict[str, Tool] = {}
         self._unanswered: set[Tool] = set()
+        self._sources: dict[Tool | None, Sequence[Content]] = {}
         self._model_is_done = False
         self.next_round()
 
@@ -148,14 +150,17 @@ class Transcript:
         self.changed[tool] = None
         return tool
 
-    def add_sources(self, contents: Iterable[Content | Citation], parent: Tool | None) -> None:
-        if found := list(contents):
-            are_cited = isinstance(found[0], Citation)
-            self._add(Sources(self._id("s"), self.round, [*map(passage, found)], parent, are_cited))
+    def add_sources(self, contents: Sequence[Content], parent: Tool | None) -> None:
+        """They get the numbers by which the model was told to cite them."""
+        self._sources[parent], numbers = with_more(self._sources.get(parent, ()), contents)
+        numbered = zip(numbers, contents, strict=True)
+        if found := [{"number": n, **passage(it)} for n, it in numbered if it != NO_PASSAGE]:
+            self._add(Sources(self._id("s"), self.round, found, parent))
 
     def cite(self, message: AssistantMessage) -> None:
         texts = [part for part in message.parts if type(part) is Text]
-        self.add_sources(dict.fromkeys(it for text in texts for it in text.citations), None)
+        if cited := dict.fromkeys(it for text in texts for it in text.citations):
+            self._add(Sources(self._id("s"), self.round, [*map(passage, cited)]))
 
     def steer(self, message: UserMessage) -> None:
         self._model_speaks()

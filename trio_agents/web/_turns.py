@@ -33,7 +33,6 @@ def _part(part: Part) -> dict[str, Any] | None:
         case Sources():
             parent = part.parent and part.parent.id
             fields = {"type": "sources", "sources": part.passages, "parent": parent}
-            fields["cited"] = part.are_cited
         case Tool():
             fields = {
                 "type": "tool",

@@ -4,9 +4,9 @@ import { newId } from "./api.js";
 import { Composer } from "./composer.js";
 import { Conversation, isOpen } from "./conversation.js";
 import { $, h, patch, scheduler } from "./dom.js";
+import { bubble } from "./parts.js";
 import { Sidebar, addressOf } from "./sidebar.js";
 import { queuedView, standing, turnView, waitView } from "./turn.js";
-import { bubble } from "./parts.js";
 import { button, dialog, icon, iconButton, notice, toolList } from "./widgets.js";
 
 const redraw = scheduler(draw);
@@ -173,9 +173,9 @@ async function takingBack(task, work) {
 }
 
 function resend(turn, { text = "", files = [] }) {
-  const [here, where, message] = [conversation, view, { text, files }];
+  const [here, where, message] = [conversation, view, { text, files, again: turn.stored ? undefined : turn.id }];
   const turns = turn.stored && here.about.can_rewind && { first: turn.id, last: here.lastStored.id };
-  return takingBack(turns ? "Taking back what was done" : null, async (force) => {
+  return takingBack(turns ? "Taking back what was done" : "Sending", async (force) => {
     try {
       await here.send(message, turns ? { ...turns, force } : undefined);
     } catch (failure) {
@@ -268,7 +268,7 @@ function turnsView() {
     draw();
     scroller.scrollTop = scroller.scrollHeight - fromEnd;
   };
-  const isNew = outgoing && !outgoing.replaces && !outgoing.isSteering;
+  const isNew = outgoing && !outgoing.replaces && !outgoing.again && !outgoing.isSteering;
   return [
     about?.has_earlier && button("Show earlier messages", showEarlier, { class: "button earlier" }),
     ...drawn,

@@ -2,7 +2,7 @@
 
 import { post } from "./api.js";
 import { $, h, patch, scheduler } from "./dom.js";
-import { badge, button, dialog, duration, fields, icon, notice, plural, toolList, visible } from "./widgets.js";
+import { badge, button, dialog, duration, fields, icon, notice, plural, toolList, toolName, visible } from "./widgets.js";
 
 const PAGE = 50;
 const POLL = 3000;
@@ -141,7 +141,7 @@ function effectView(tool, call) {
   return h(
     "li",
     { class: "effect", "data-tone": tone },
-    h("div", { class: "effect-head" }, h("code", { class: "name" }, visible(tool.name)), badge(label, tone)),
+    h("div", { class: "effect-head" }, toolName(tool.name), badge(label, tone)),
     fields(tool.arguments),
     tool.result != null && h("div", { class: "outcome" }, fields({ "→ result": tool.result })),
     tool.error && h("p", { class: "error" }, tool.error),

@@ -178,8 +178,8 @@ export class Conversation {
   // A message keeps its id through retries, so the server never begins two calls for it.
   async send(message, replaces) {
     message.id ??= newId();
-    const { id, text, files } = message;
-    const outgoing = (this.outgoing = { text, files, replaces, known: new Set(this.#stored.map((it) => it.id)) });
+    const { id, again, text, files } = message;
+    const outgoing = (this.outgoing = { text, files, again, replaces, known: new Set(this.#stored.map((it) => it.id)) });
     this.newsAt = Date.now();
     this.onChange("text");
     try {
@@ -193,7 +193,7 @@ export class Conversation {
         }
       }
       message.wasSent = true;
-      await this.act("send", { id, text, files, replaces });
+      await this.act("send", { id, again, text, files, replaces });
     } finally {
       if (this.outgoing === outgoing) this.outgoing = null;
       this.onChange("text");

@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { Markdown, link } from "./markdown.js";
-import { badge, button, dialog, duration, fields, icon, inOneLine, notice, plural, visible } from "./widgets.js";
+import { badge, button, dialog, duration, fields, icon, inOneLine, notice, plural, toolName } from "./widgets.js";
 
 // A tool call's label, tone and icon.
 const STATES = {
@@ -45,18 +45,18 @@ export const bubble = ({ text, files }, props) =>
 
 // Sources.
 
-function showSource(source, number) {
-  const place = [source.heading, source.page && `Page ${source.page}`].filter(Boolean).join(" · ");
+function showSource(source) {
+  const place = [source.heading, source.page && `Page ${source.page}`, source.slide && `Slide ${source.slide}`].filter(Boolean).join(" · ");
   const body = [
     place && h("p", { class: "place" }, place),
     source.excerpt && h("blockquote", { class: "passage" }, source.excerpt),
     source.url && h("p", null, link(source.url, source.url)),
   ];
-  dialog(source.title || `Source ${number}`, body, { kind: "sheet" });
+  dialog(source.title || "Source", body, { kind: "sheet" });
 }
 
 const sourcesOf = (parts, parent) =>
-  parts.filter((it) => it.type === "sources" && !it.cited && it.parent === parent).flatMap((it) => it.sources);
+  parts.flatMap((it) => (it.type === "sources" && it.parent === parent ? it.sources.filter((source) => source.number) : []));
 
 // An agent that was given no passages has its numbers from the last sub-agent that was.
 function citable(parts, parent, before = parts.length) {
@@ -67,32 +67,33 @@ function citable(parts, parent, before = parts.length) {
 
 function markdownView(id, text, isGrowing, sources, ui) {
   const cite = (number) => {
-    const source = sources[number - 1];
+    const source = sources.find((it) => it.number === number);
     const label = `Source ${number}${source?.title ? `: ${source.title}` : ""}`;
-    return source && button(String(number), () => showSource(source, number), { class: "citation", "aria-label": label, title: label });
+    return source && button(String(number), () => showSource(source), { class: "citation", "aria-label": label, title: label });
   };
   if (!ui.texts.has(id)) ui.texts.set(id, new Markdown());
   const nodes = ui.texts.get(id).render(text, Boolean(isGrowing), cite, sources.map((it) => it.excerpt.length).join());
   return h("div", { class: "text", key: id }, nodes);
 }
 
+function labelOf({ title, url, heading, excerpt }) {
+  const name = title === url ? url.split("/")[2] : url ? title : title.split(/[\\/]/).at(-1);
+  return [name, heading].filter(Boolean).join(" › ") || excerpt.slice(0, 60);
+}
+
 export function sourcesView(parts) {
-  const groups = [...new Set(parts.filter((it) => it.type === "sources").map((it) => it.parent))];
-  const chip = (source, number) =>
+  const chip = (source) =>
     h(
       "li",
       null,
       h(
         "button",
-        { type: "button", class: "source", onclick: () => showSource(source, number ?? "") },
-        number && h("span", { class: "number" }, String(number)),
-        h("span", null, [source.title.split(/[\\/]/).findLast(Boolean), source.heading].filter(Boolean).join(" › ") || source.excerpt.slice(0, 60)),
+        { type: "button", class: "source", onclick: () => showSource(source) },
+        source.number && h("span", { class: "number" }, String(source.number)),
+        h("span", null, labelOf(source)),
       ),
     );
-  const chips = [
-    ...groups.flatMap((parent) => sourcesOf(parts, parent).map((it, at) => chip(it, at + 1))),
-    ...parts.filter((it) => it.cited).flatMap((it) => it.sources.map((source) => chip(source))),
-  ];
+  const chips = parts.flatMap((it) => it.sources?.map(chip) ?? []);
   return chips.length > 0 && h("ul", { class: "sources", "aria-label": plural(chips.length, "source") }, chips);
 }
 
@@ -123,7 +124,7 @@ function decisionView(tool, turn, ui) {
     "div",
     { class: "decision", key: tool.decision, role: "group", tabindex: -1, "aria-label": `${title}: ${tool.name}`, created: ui.takeFocus },
     h("div", { class: "decision-head" }, icon("shield"), h("strong", null, title), expiry),
-    h("code", { class: "name" }, visible(tool.name)),
+    toolName(tool.name),
     fields(tool.arguments),
     failure && notice("bad", "Your decision did not arrive.", [`${failure.message} Choose again.`]),
     isApproval
@@ -159,7 +160,7 @@ function toolView(tool, turn, ui) {
         "summary",
         null,
         h("span", { class: "glyph" }, icon(glyph)),
-        h("span", { class: "call" }, h("code", { class: "name" }, visible(tool.name)), h("span", { class: "brief" }, inOneLine(tool.arguments))),
+        h("span", { class: "call" }, toolName(tool.name), h("span", { class: "brief" }, inOneLine(tool.arguments))),
         badge(label, tone),
         icon("chevron"),
       ),

@@ -68,7 +68,7 @@ export class Sidebar {
 
   async #delete({ id, title }) {
     const text = [
-      h("p", null, h("strong", null, title || "New chat"), " will be deleted for good."),
+      h("p", null, h("strong", null, title || "Untitled"), " will be deleted for good."),
       h("p", { class: "faint" }, "Anything still under way is stopped and undone. What has been completed stays in effect."),
     ];
     if (!(await dialog("Delete conversation?", text, { confirm: "Delete", tone: "danger" }))) return;
@@ -87,7 +87,7 @@ export class Sidebar {
   }
 
   #row(item) {
-    const title = item.title || "New chat";
+    const title = item.title || "Untitled";
     return h(
       "li",
       { key: item.id },

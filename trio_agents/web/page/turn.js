@@ -75,7 +75,7 @@ function endingView(turn, ui, isLast) {
   const mayRetry = isLast && !ui.isBusy && !why.committed && why.code !== "not_undone";
   const action = why.code === "too_long" ? button("New chat", ui.newChat) : mayRetry && button("Retry", () => ui.resend(turn, turn.prompt));
   const tone = why.standing && why.code === "stopped" ? "warn" : { stopped: "undo", expired: "warn" }[why.code] ?? "bad";
-  return notice(tone, why.code === "not_undone" ? "Not everything could be undone." : why.message, details, [action]);
+  return notice(tone, why.code === "not_undone" ? "Not everything could be undone." : why.message, details, [action], { "data-icon": why.standing && "alert" });
 }
 
 function editorView(turn, ui) {
@@ -110,9 +110,9 @@ function editorView(turn, ui) {
   );
 }
 
-function promptView(turn, ui) {
+function promptView(turn, ui, isLast) {
   if (ui.editing === turn.id) return editorView(turn, ui);
-  const mayEdit = !ui.isBusy && (ui.canRewind || !turn.stored);
+  const mayEdit = !ui.isBusy && (turn.stored ? ui.canRewind : isLast);
   const actions = [
     turn.prompt.text && copyButton("Copy message", () => turn.prompt.text),
     mayEdit && iconButton("edit", "Edit message", () => ui.edit(turn.id)),
@@ -148,7 +148,7 @@ export function turnView(turn, ui, isLast) {
   return h(
     "article",
     { class: isLast ? "turn last" : "turn", key: turn.replaces ?? turn.id, "data-state": turn.state },
-    turn.prompt && promptView(turn, ui),
+    turn.prompt && promptView(turn, ui, isLast),
     h("div", { class: "answer" }, turn.parts.map((part, at) => partView(part, at, turn, ui))),
     !isOpen(turn) && sourcesView(turn.parts),
     isOpen(turn) ? progressView(turn, ui) : endingView(turn, ui, isLast),

@@ -44,7 +44,7 @@ export const notice = (tone, title, details, actions = [], props = {}) =>
   h(
     "div",
     { class: "notice", "data-tone": tone, role: tone === "bad" ? "alert" : "status", ...props },
-    icon(props["data-icon"] ?? NOTICE_ICONS[tone]),
+    icon(props["data-icon"] || NOTICE_ICONS[tone]),
     h("div", { class: "notice-text" }, h("strong", null, title), " ", details.map((it) => (it && typeof it === "string" ? h("p", null, it) : it))),
     actions.some(Boolean) && h("div", { class: "notice-actions" }, actions),
   );
@@ -64,7 +64,14 @@ export function copyButton(label, text) {
 export const visible = (text) =>
   text.replace(/(?![\n\t])[\p{Cf}\p{Cc}]/gu, (hidden) => `\\u{${hidden.codePointAt(0).toString(16)}}`);
 
-const valueText = (value, indent) => visible(typeof value === "string" && value.trim() ? value : JSON.stringify(value, null, indent));
+function valueText(value, indent) {
+  if (typeof value === "string" && value.trim()) return visible(value);
+  return visible(JSON.stringify(value, null, JSON.stringify(value).length > 60 ? indent : 0));
+}
+
+// A long name breaks between its words.
+export const toolName = (name) =>
+  h("code", { class: "name" }, visible(name).split(/(?<=_)/).flatMap((word) => [word, h("wbr")]));
 
 export const inOneLine = (values) =>
   Object.entries(values ?? {})
@@ -83,7 +90,7 @@ export const toolList = (tools) =>
   h(
     "ul",
     { class: "tool-list" },
-    tools.map((it) => h("li", null, h("code", null, visible(it.name)), " ", inOneLine(it.arguments))),
+    tools.map((it) => h("li", null, toolName(it.name), " ", inOneLine(it.arguments))),
   );
 
 export const plural = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
