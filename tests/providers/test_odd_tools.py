@@ -80,6 +80,7 @@ def assert_portable(schema):
     assert set(schema.get("required", ())) <= schema["properties"].keys()
     for node in nodes(schema):
         assert "array" not in node.get("type", "") or isinstance(node["items"], dict)
+        assert re.fullmatch(r"\^.*\$", node.get("pattern", "^$"))
         if "$ref" in node:
             assert len(node) == 1
             assert node["$ref"].removeprefix("#/$defs/") in schema["$defs"]
@@ -103,6 +104,7 @@ ODD = [
     (having(a=TEXT | {"required": True}, b={"type": "any"}, c=True, d=False), {"a": "x", "b": 1}),
     (having(a=TEXT, n={"minimum": 0, "exclusiveMinimum": True}) | {"required": None}, {"n": 1}),
     (having(a=TEXT | {"pattern": r"^\p{L}+$"}) | {"required": ["a", "z"]}, {"a": "é", "z": 1}),
+    (having(a=TEXT | {"pattern": "[a-z]"}), {"a": "1a1"}),
     (having(**{"$filter": TEXT}) | {"additionalProperties": False}, {"$filter": "x"}),
 ]
 

@@ -162,9 +162,10 @@ async def start_tls(
     """
     try:
         async with turns:
+            deadline = trio.current_time() + patience
             connection = TLSConnection(raw, context, host)
             await connection.greet(min(_TURN_SECONDS, patience))
-        with trio.move_on_after(patience):
+        with trio.move_on_at(deadline):
             await connection.finish_handshake()
             return connection
         raise TimeoutError("timed out")

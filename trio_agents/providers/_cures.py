@@ -8,12 +8,17 @@ from attrs import evolve
 from .._models.output_modes import without_output_schema
 from .._vocabulary.errors import ModelError
 from .._vocabulary.json import dumps
+from .._vocabulary.listening import logger
 from .._vocabulary.requests import ChatRequest, ToolSpec
+from ._caching import is_caching
 from ._schemas import any_object
 
 _MAX_REMEMBERED = 10_000
 
-_OUTPUT_SCHEMA = r"schema is too complex|compiled grammar is too large|support the outputConfig"
+_OUTPUT_SCHEMA = (
+    r"schema is too complex|compiled grammar is too large|support the outputConfig"
+    r"|JSON schema conversion failed"
+)
 # Newer Claude models refuse thinking once anything before it has changed, as an undo changes it.
 _STALE_THINKING = r"bound to a different conversation"
 _CACHING = r"cache_control|cachePoint|prompt_cache_|prompt caching"
@@ -50,7 +55,8 @@ class Cures:
             self._remember(container)
         elif tools := _blamed(request, says(_TOOL_AT), says(_TOOL_NAMED)):
             self._remember(tools[0].parameters)
-        elif says(_CACHING):
+        elif says(_CACHING) and (is_caching(request) or says("prompt_cache_options")):
+            logger.warning("a model refused prompt caching, and is now asked without: %s", error)
             self.no_caching = True
         else:
             return False

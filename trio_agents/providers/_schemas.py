@@ -71,6 +71,13 @@ _IS_VALID: Mapping[str, Callable[[Any], bool]] = {
 }
 
 
+# llama.cpp refuses a tool whose pattern lacks either anchor.
+_IS_VALID_IN_A_TOOL = {
+    **_IS_VALID,
+    "pattern": lambda value: _is_regex(value) and value[:1] + value[-1:] == "^$",
+}
+
+
 def described(schema: Mapping[str, Any], more: Mapping[str, Any]) -> Json:
     """The schema, with `more` keywords told at the end of its description."""
     if not more:
@@ -86,13 +93,13 @@ def any_object(schema: object) -> Json:
 
 
 def output_schema(schema: Json) -> Json:
-    rewriter = _Rewriter(schema)
+    rewriter = _Rewriter(schema, _IS_VALID)
     return rewriter.with_definitions(rewriter.rewrite(schema))
 
 
 def tool_schema(schema: Json, *, plain_keys: bool) -> Json:
     """An object's schema, with no alternatives at its top. Claude insists on `plain_keys` there."""
-    rewriter = _Rewriter(schema)
+    rewriter = _Rewriter(schema, _IS_VALID_IN_A_TOOL)
     root = rewriter.flatten(rewriter.rewrite(schema))
     properties = root["properties"]
     if plain_keys and (odd := [key for key in properties if not _PLAIN_KEY.fullmatch(key)]):
@@ -109,7 +116,8 @@ def tool_schema(schema: Json, *, plain_keys: bool) -> Json:
 class _Rewriter:
     """Gathers whatever a reference points to under `$defs`, as vendors follow no other."""
 
-    def __init__(self, root: Json) -> None:
+    def __init__(self, root: Json, is_valid: Mapping[str, Callable[[Any], bool]]) -> None:
+        self._is_valid = is_valid
         self._root = root
         self._names: dict[str, str] = {}  # By reference.
         self._definitions: dict[str, Json] = {}
@@ -123,7 +131,7 @@ class _Rewriter:
         kept: Json = {}
         told: Json = {}
         for key, value in _modernised(schema).items():
-            if key in _IS_VALID and not _IS_VALID[key](value):
+            if key in self._is_valid and not self._is_valid[key](value):
                 told.update({} if value is None else {key: value})
             elif key in _ONE_SCHEMA:
                 kept[key] = self.rewrite(value) if type(value) is dict or key == "items" else value
