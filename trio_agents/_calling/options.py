@@ -84,6 +84,8 @@ def _check(options: CallOptions) -> None:
         if id is not None and not (isinstance(id, str) and id):
             # An empty id, as from a missing header, would be shared by strangers.
             raise UsageError(f"{name} must be a string that is not empty: {id!r}")
+        if id is not None:  # A member of an enum is formatted by its name.
+            options[name] = str.__str__(id)  # type: ignore[literal-required]
     if conversation is not None and options.get("history") is not None:
         raise UsageError("pass conversation or history, not both")
     if (metadata := options.get("metadata")) is not None:

@@ -26,12 +26,14 @@ class ServiceCall:
     """A call that a method was asked for, and that has not started.
 
     `output` is the last argument of the method's return type, or `str` if it has none.
+    `returns` is that whole type.
     """
 
     agent: Caller[Any]
     message: UserMessage
     output: Any
     options: dict[str, Any] = field(repr=False)
+    returns: Any = None
 
     async def run(self) -> Result[Any]:
         return await self.agent.run(self.message, output=self.output, **self.options)
@@ -108,12 +110,12 @@ def _method(agent: Caller[Any], stub: types.FunctionType, adapters: Mapping[Any,
     async def wait(self: object, /, *args: Any, **kwargs: Any) -> Any:
         message, options = declaration.bind(args, kwargs)
         if adapter is not None:
-            return await adapter(ServiceCall(agent, message, output, options))
+            return await adapter(ServiceCall(agent, message, output, options, returns))
         return pick(await agent.run(message, output=output, **options))
 
     def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
         message, options = declaration.bind(args, kwargs)
-        pending = ServiceCall(agent, message, output, options)
+        pending = ServiceCall(agent, message, output, options, returns)
         return pick(pending.run_sync()) if adapter is None else adapter(pending)
 
     return functools.update_wrapper(wait if waits else call, stub, updated=())

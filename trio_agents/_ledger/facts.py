@@ -67,10 +67,9 @@ class Began(Fact):
 
 @frozen
 class JournaledIn(Fact):
-    """These facts are kept in the persistent store with this number, for this agent to recover."""
+    """These facts are kept in the persistent store with this number."""
 
     store: int
-    agent: str | None
 
 
 @frozen

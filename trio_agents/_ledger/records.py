@@ -87,6 +87,7 @@ class CallRecord:
     `error_kind` is the name of its class. `stopped` is why it was given up: `cancelled`, `failed`,
     `crashed`, `expired` or `rewound`. From `due`, any worker may go on with it. `message` is the
     whole prompt, and `queued` has the messages sent in that the model has not been given yet.
+    A call that has ended `has_turn` if it left one in its conversation.
     """
 
     id: str
@@ -106,6 +107,7 @@ class CallRecord:
     error_kind: str | None = None
     stopped: str | None = None
     due: float | None = field(default=None, eq=False)
+    has_turn: bool = field(default=False, eq=False)
     message: UserMessage | None = field(default=None, eq=False, repr=False)
     queued: Sequence[UserMessage] = field(default=(), eq=False, repr=False)
 

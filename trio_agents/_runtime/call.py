@@ -16,6 +16,7 @@ from .._ledger.facts import Key
 from .._ledger.values import Failure
 from .._offload import Lane, current_lane, maybe_await, shielded_lane
 from .._tools.approval import FailureHandler, Keep, Park
+from .._tools.toolbox import Toolbox, ToolSupply
 from .._vocabulary import errors
 from .._vocabulary.events import ToolCompensated
 from .._vocabulary.listening import Hooks, Observer, current_observer
@@ -132,6 +133,7 @@ class Call(Generic[T]):
         frame: The one that it runs in.
         tool_frames: Those of its own tools that are running.
         on_stop: Adds the facts that the work has not added yet, however the work ends.
+        listed: The tools that were listed before its record was claimed, by their supply.
         retry_at: When a worker is to go on with the call by itself, if it parks.
     """
 
@@ -143,6 +145,7 @@ class Call(Generic[T]):
     on_failure: FailureHandler | None = None
     on_stop: Callable[[], None] | None = None
     retry_at: float | None = None
+    listed: Mapping[ToolSupply, Toolbox] = {}
     is_over = insist = False
     tool_calls = 0
     _park_for = Park().expires_in

@@ -21,6 +21,7 @@ from .._vocabulary.messages import AssistantMessage
 from ..stores._protocol import CallHeader, CallState, Change, DurableStore, StoredCall, Turn
 from .journal import Journal, as_stored
 from .log import Log
+from .plan import attach
 
 
 def rewind_id(turn: str) -> str:
@@ -70,6 +71,7 @@ async def park(log: Log, parked: facts.Parked) -> None:
     if others:
         await log.flush()
     log.add(parked)
+    attach(journal.store)[1].recover_by(parked.until)
     change, stored = _turns(log, journal.store, None)
     _end_record(log, journal, change, "parked", *stored, release=True)
     await _write(log, journal.store, change, journal, *stored)
@@ -127,6 +129,10 @@ async def release(log: Log) -> None:
     """Let go of all that the last write has not. A record that is left is recovery's."""
     log.is_over = True
     for journal in log.journals:
+        if journal.tried or log.refused:
+            _, shared = attach(journal.store)
+            shared.leaving.add(log.lease_of(journal).token)
+            shared.recover_by(0)
         if journal.tried:
             with trio.CancelScope(shield=True), suppress(Exception):
                 await journal.store.write_later(log.lease_of(journal), Change(release=journal.id))
@@ -243,11 +249,12 @@ def _turns(
     drop, rewrite, append, others, stored = [], [], [], [], list[Fact]()
     is_final = committed is not None or ledger.root.dropped
     calls = ledger.calls.values() if is_final else [ledger.root]
+    last_with_id = {it.began.id: it for it in calls if it.began.store == number}
     for call in sorted(calls, key=_place_in_history) if len(calls) > 1 else calls:
         began = call.began
         if began.store != number:
             continue
-        if began.has_id and call.key and is_final:
+        if began.has_id and call.key and is_final and last_with_id[began.id] is call:
             others.append(_record_of_inner(log, store, call, committed))
         if not _has_turn_to_store(log, call) or (ledger.rewinding and not call.key):
             continue

@@ -9,7 +9,7 @@ from .._ledger.facts import Fact
 from .._ledger.ledger import Ledger
 from ..stores._protocol import CallHeader, CallState, DurableStore, StoredCall
 
-# The `agent` of a record in which no agent has taken part. Any that has its tools recovers it.
+# The `agent` of a record in which no agent has run a tool. Any that has its tools recovers it.
 ANY_AGENT = ""
 
 

@@ -11,11 +11,13 @@ import trio
 from .._ledger import facts
 from .._ledger.entries import RunEntry
 from .._ledger.ledger import Ledger
+from .._ledger.records import RecordState
 from .._vocabulary.errors import ClaimLostError
-from ..stores._protocol import CallHeader, Change, Lease, StoredCall
+from ..stores._protocol import Change, Lease, StoredCall
 from .journal import Journal, as_stored
 from .log import Log
 
+MARK = "/late-"  # In the id of such a record, after that of its call.
 _OF_A_RUN = (facts.ToolStarted, facts.Remembered, facts.ToolEnded)
 
 
@@ -41,7 +43,7 @@ async def leave_results(log: Log) -> None:
     kept.apply(facts.CameLate((), journal.id))
     kept.apply(facts.Stopped((), "crashed"))
     record = Journal(
-        journal.store, f"{journal.id}/late-{log.lease.token[:12]}", journal.agent, None
+        journal.store, f"{journal.id}{MARK}{log.lease.token[:12]}", journal.agent, None
     )
     call = StoredCall(record.header("undoing", kept), as_stored(journal.store, kept.facts))
     change, lease = Change(call=call, then="release"), Lease()
@@ -59,8 +61,12 @@ def twin_of(run: RunEntry, original: Ledger) -> RunEntry | None:
     return next((it for it in runs if it.started and it.started.idempotency_key == key), None)
 
 
-def must_wait(late: Ledger, header: CallHeader, original: Ledger) -> bool:
+def must_wait(late: Ledger, state: RecordState, original: Ledger) -> bool:
     """Whether the call may yet run one of these tools again, and so take its effect as its own."""
-    twins = [twin_of(run, original) for run in late.to_undo()]
-    in_doubt = any(twin and twin.effect == "in_doubt" for twin in twins)
-    return in_doubt and (header.live or header.state != "unsettled")
+    twins = [(run, twin_of(run, original)) for run in late.to_undo()]
+    # A run with no result tells a call that nobody works on nothing that it does not know.
+    return any(
+        state == "running" or (run.returned and state in ("parked", "resumable"))
+        for run, twin in twins
+        if twin and twin.effect == "in_doubt"
+    )

@@ -85,18 +85,22 @@ class Log:
         return number
 
     def join(self, store: DurableStore, agent: str | None) -> None:
-        """An agent on this store takes part. The first persistent one keeps the whole tree."""
+        """A call on this store takes part. The first persistent one keeps the whole tree."""
         if self.is_persistent or (self.journals and not store.persistent):
-            first = self.journals[0]
-            if first.agent == ANY_AGENT and first.store is store:
-                first.agent = agent
             return
         root = self.ledger.root.began
         id = f"{root.id}/{root.token}" if self.journals else root.id
         conversation = None if self.journals and root.store is not None else root.conversation
         self.journals.insert(0, Journal(store, id, agent, conversation))
         if store.persistent:
-            self.add(facts.JournaledIn((), self.number_of(store), agent))
+            self.add(facts.JournaledIn((), self.number_of(store)))
+
+    def name_record_after(self, call: facts.Began) -> None:
+        """A record that is no agent's own is that of the first on its store to run a tool."""
+        for journal in self.journals:
+            is_here = call.store is not None and self.stores.get(call.store) is journal.store
+            if is_here and journal.agent == ANY_AGENT:
+                journal.agent = call.agent
 
     async def claim(self, store: DurableStore, header: CallHeader) -> bool:
         """Whether the record is this log's now."""

@@ -23,6 +23,7 @@ from .call import Call, Suspended
 from .plan import Plan, Question
 from .recovery import recover_if_due
 from .round import Round, with_text_of
+from .tool_run import may_run_again
 
 _UNSET: Any = object()
 
@@ -86,6 +87,10 @@ class AgentLoop:
         return None
 
     async def _settle_earlier_life(self, call: Call[Any], entry: CallEntry) -> None:
+        for run in entry.own_runs():  # Doubt that cannot be settled ends it before any hook runs.
+            in_doubt = any(it.effect == "in_doubt" for it in run.runs_within())
+            if in_doubt and not (run.returned or may_run_again(run, call.log.tool_of(run))):
+                call.log.add(facts.Stopped(run.key, "crashed"))
         await call.undo(entry.key)
         if call.unsettled:
             call.abort()
@@ -112,7 +117,7 @@ class AgentLoop:
         if plan.prices:
             observer.prices = {**observer.prices, **plan.prices}
         await spending.require_price(call, plan.model)
-        self._toolbox = await opening.toolbox_for(plan, question, invocation)
+        self._toolbox = await opening.toolbox_for(call, plan, question)
         instructions = self._toolbox.instruct([SystemMessage(system)] if system else [])
         instructions = plan.output.instruct(instructions) if plan.output else instructions
         self._prompting.system = instructions[0].text if instructions else None
@@ -222,8 +227,6 @@ class AgentLoop:
         if not await round.run_tools():
             await trio.lowlevel.checkpoint_if_cancelled()
             call.suspend()
-            if waits := [it.waiting.until for it in call.log.ledger.waiting() if it.waiting]:
-                self._first.shared.recover_by(min(waits))
             raise Suspended
         done = [run for run in runs if run.message and history.true_result(run).status == "ok"]
         if last := next(filter(self._ends_call, done), None):

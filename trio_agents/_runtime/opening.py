@@ -150,11 +150,14 @@ async def _never_runs(arguments: dict[str, Any]) -> Any:
     raise AssertionError("an external tool does not run")
 
 
-async def toolbox_for(plan: Plan, question: Question, invocation: Invocation) -> Toolbox:
+async def toolbox_for(call: Call[Any], plan: Plan, question: Question) -> Toolbox:
     if question.reopens:
         return Toolbox((), has_approver=True)
-    toolbox = await plan.tools.for_call(invocation) if plan.tools.varies else plan.tools.fixed
-    toolbox.check_dependencies(invocation.dependencies)
+    toolbox = plan.tools.fixed
+    if plan.tools.varies:
+        listed, call.listed = call.listed.get(plan.tools), {}
+        toolbox = listed or await plan.tools.for_call(call.invocation)
+    toolbox.check_dependencies(call.invocation.dependencies)
     if not question.external_tools:
         return toolbox
     external = [

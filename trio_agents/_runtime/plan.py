@@ -99,6 +99,7 @@ class StoreState:
         recovery_due: For each kind of agent, when it must next recover by itself.
         recovering: The kinds that are doing so.
         reported: The records that have been logged as unsettled.
+        leaving: The tokens of records that this process has left, but may not have released yet.
     """
 
     adapter: PlainStore | None
@@ -106,6 +107,7 @@ class StoreState:
     recovery_due: dict[object, float] = field(factory=dict)
     recovering: dict[object, object] = field(factory=dict)
     reported: set[str] = field(factory=set)
+    leaving: set[str] = field(factory=set)
 
     def recover_by(self, when: float) -> None:
         for kind, due in list(self.recovery_due.items()):
@@ -121,10 +123,16 @@ def attach(store: Any) -> tuple[DurableStore, StoreState]:
         durable, held = is_durable(store), store
         with suppress(TypeError):  # One that cannot be referred to weakly is never let go of.
             held = weakref.proxy(store)
-            weakref.finalize(store, _states.pop, id(store), None).atexit = False
+            weakref.finalize(store, _forget, id(store)).atexit = False
         state = StoreState(None if durable else PlainStore(held))
         state = _states.setdefault(id(store), state)
+        _states[id(state.adapter or store)] = state
     return state.adapter or store, state
+
+
+def _forget(store_id: int) -> None:
+    if (state := _states.pop(store_id, None)) and state.adapter:
+        _states.pop(id(state.adapter), None)
 
 
 @frozen(kw_only=True, eq=False)

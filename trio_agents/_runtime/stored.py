@@ -140,6 +140,7 @@ def record_of(
         error_kind=cause and cause.error and cause.error.kind,
         stopped=root.stopped and root.stopped.reason,
         due=header.due,
+        has_turn=root.turn_stored is not None and root.turn_stored.final,
         message=root.prompt,
         queued=root.queued,
     )

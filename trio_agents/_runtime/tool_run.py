@@ -86,7 +86,8 @@ class ToolRun:
         """It ends answered, given up or put off. Raises what fails the call."""
         call, entry = self._call, self._entry
         try:
-            if entry.started is not None and not entry.returned and not self._may_run_again():
+            tool = self._toolbox.by_name.get(entry.ran_as.name)
+            if entry.started is not None and not (entry.returned or may_run_again(entry, tool)):
                 return await self._give_up()
             await self._run_and_answer()
         except _PutOff:
@@ -97,14 +98,6 @@ class ToolRun:
         await self._log.flush()
         if call.wants_events and entry.message is not None:
             await call.emit(AfterToolExecution(self._log.execution(entry)))
-
-    def _may_run_again(self) -> bool:
-        """After a crash or a parking, nobody knows how far it got."""
-        tool = self._toolbox.by_name.get(self._entry.ran_as.name)
-        if tool is None or (self._entry.ended and self._entry.ended.outcome == "abandoned"):
-            return False
-        did_nothing = self._entry.ended is not None and self._entry.ended.outcome == "did_nothing"
-        return _is_repeatable(tool) or did_nothing
 
     async def _give_up(self) -> None:
         self._log.add(facts.Stopped(self._entry.key, "crashed"))
@@ -286,6 +279,7 @@ class ToolRun:
             kept = Value(_snapshot(arguments), lambda: tool.arguments_codec)
             self._require_stored(kept, f"the arguments of {tool.name}")
             log.bindings[entry.key] = Binding(tool, call.invocation, call.observer)
+        log.name_record_after(log.ledger.call_of(entry).began)
         log.add(self._intent(tool, request, kept))
         frame = Frame(call, entry.key)
         frame.resumable = _is_repeatable(tool)
@@ -435,6 +429,14 @@ class ToolRun:
             )
             for round in rounds[number - _REPEATS_POINTED_OUT : number - 1]
         )
+
+
+def may_run_again(run: RunEntry, tool: AnyTool | None) -> bool:
+    """After a crash or a parking, nobody knows how far it got."""
+    outcome = run.ended and run.ended.outcome
+    if tool is None or outcome == "abandoned":
+        return False
+    return _is_repeatable(tool) or outcome == "did_nothing"
 
 
 def _is_repeatable(tool: AnyTool) -> bool:

@@ -38,9 +38,9 @@ HOLD_LOCK = Statement(
 )
 CLAIM_NEW = Statement(_HEADER, f"{_INSERT_HEADER} ON CONFLICT DO NOTHING")
 CLAIM = Statement(
-    "id text, owner bigint, token text, seen text, updated float8",
-    "UPDATE trio_agents_headers AS h SET owner = r.owner, token = r.token FROM {rows}"
-    " WHERE h.id = r.id AND h.token = r.seen AND h.updated = r.updated",
+    "id text, owner bigint, token text, seen text, updated float8, state text",
+    "UPDATE trio_agents_headers AS h SET owner = r.owner, token = r.token, state = r.state"
+    " FROM {rows} WHERE h.id = r.id AND h.token = r.seen AND h.updated = r.updated",
 )
 
 # Headers. `held` is the token of the lease that writes.
@@ -177,7 +177,8 @@ ADD_POST = Statement(
 SET_TITLE = Statement(
     "id text, title text, updated float8",
     "INSERT INTO trio_agents_conversations (id, title, updated) SELECT * FROM {rows} WHERE true"
-    " ON CONFLICT (id) DO UPDATE SET title = excluded.title",
+    " ON CONFLICT (id) DO UPDATE SET title = excluded.title,"
+    " updated = coalesce(nullif(trio_agents_conversations.updated, 0), excluded.updated)",
 )
 
 # Tidying up.

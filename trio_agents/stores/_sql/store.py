@@ -264,7 +264,7 @@ class SQLStore:
         write.keys.add(("call", id))
         if header.token:
             tenure.took_over = True
-            write.add(sql.CLAIM, id, owner, lease.token, header.token, header.updated)
+            write.add(sql.CLAIM, id, owner, lease.token, header.token, header.updated, header.state)
         else:
             if header.conversation is not None:
                 check_id(header.conversation)
