@@ -12,7 +12,8 @@ from .._calling.streams import EventStream
 from .._ledger import facts
 from .._ledger.storing import converter_for
 from .._offload import maybe_await
-from .._runtime.call import Call, current_frame
+from .._runtime.call import Call
+from .._runtime.control import current_frame
 from .._runtime.loop import AgentLoop
 from .._runtime.plan import Plan, Question
 from .._runtime.state import State

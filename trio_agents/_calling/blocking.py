@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import trio
 
-from .._runtime.call import current_frame
+from .._runtime.control import current_frame
 from .._runtime.outcome import COMMITTED_NOTE, note
 from .._vocabulary.errors import CallStoppedError, ReentrantCallError
 

@@ -7,7 +7,7 @@ from attrs import asdict, evolve
 
 from .._ledger.facts import Lender
 from .._models.protocol import Model, full_model
-from .._runtime.call import current_frame
+from .._runtime.control import current_frame
 from .._runtime.limits import Limits
 from .._runtime.plan import Plan, Question, System
 from .._tools.approval import FailureHandler

@@ -10,7 +10,8 @@ from trio.lowlevel import enable_ki_protection
 from .._calling.options import checked_metadata
 from .._ledger import facts
 from .._runtime import results
-from .._runtime.call import Call, Frame, current_frame
+from .._runtime.call import Call
+from .._runtime.control import Frame, current_frame
 from .._runtime.direct import run_tool
 from .._runtime.journal import ANY_AGENT
 from .._runtime.limits import DEFAULT_LIMITS, Limits

@@ -97,7 +97,7 @@ def _without_journal(row: CallRow) -> Iterator[Fact]:
     if row.state == "committed" and row.result is None:
         return  # It was deleted with its conversation.
     yield _began(row)
-    yield facts.JournaledIn((), 0, row.agent)
+    yield facts.JournaledIn((), 0)
     result = loads(row.result) if row.result else {}
     if row.state == "committed":
         yield from _of_result(result)
@@ -170,7 +170,7 @@ class _Journal:
             yield facts.Began((), row.id, _token(row.id, row.attempt))
         for position, page in enumerate(outermost):
             yield from self._call(page, (0, 0, position))
-        yield facts.JournaledIn((), 0, row.agent)
+        yield facts.JournaledIn((), 0)
         started = [(key, entry) for key, entry in self._runs if entry.get("started")]
         for key, entry in sorted(started, key=lambda it: it[1].get("order", 0)):
             yield from _ended(key, entry)

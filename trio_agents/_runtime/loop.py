@@ -19,7 +19,8 @@ from .._vocabulary.requests import ChatRequest, ChatResponse, FinishReason
 from .._vocabulary.results import Result
 from ..memory import _compaction as compaction
 from . import answers, attempts, handoffs, opening, requests, results, spending
-from .call import Call, Suspended
+from .call import Call
+from .control import Suspended
 from .plan import Plan, Question
 from .recovery import recover_if_due
 from .round import Round, with_text_of

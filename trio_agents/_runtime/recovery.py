@@ -18,7 +18,8 @@ from .._vocabulary.messages import ToolCall
 from .._vocabulary.results import Invocation, UnsettledEffect
 from ..stores._protocol import OPEN_STATES, CallHeader, StoredCall
 from . import ending, late, results
-from .call import Call, current_frame
+from .call import Call
+from .control import current_frame
 from .journal import ANY_AGENT
 from .lookup import Lending, Lookup
 from .outcome import leaves, one_error

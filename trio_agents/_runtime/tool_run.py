@@ -24,7 +24,8 @@ from .._vocabulary import errors
 from .._vocabulary.events import AfterToolExecution, BeforeToolExecution
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import ToolCall, ToolResultMessage, ToolStatus
-from .call import Call, Frame, current_frame
+from .call import Call
+from .control import Frame, current_frame
 from .log import Binding
 from .outcome import leaves
 from .plan import ErrorHandler, ToolPolicy, qualified_name

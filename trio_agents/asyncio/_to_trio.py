@@ -13,7 +13,7 @@ from typing import Any, Generic, ParamSpec, Self, TypeVar
 import trio
 
 from .._calling.blocking import in_trio, run_blocking, token_for_call
-from .._runtime.call import current_frame
+from .._runtime.control import current_frame
 from .._vocabulary.errors import CallStoppedError, ReentrantCallError, UsageError
 
 P = ParamSpec("P")

@@ -9,7 +9,8 @@ from typing import Any
 import trio
 
 from .._offload import is_async, maybe_await, name_of
-from .._runtime.call import Call, Frame
+from .._runtime.call import Call
+from .._runtime.control import Frame
 from .._runtime.threads import Thread, limiter_for
 from .._typing.inspection import (
     NO_DEFAULT,
