@@ -6,7 +6,6 @@ import pytest
 
 from tests.benchmarks.crash_soak import soak
 from tests.durable.world import World
-from tests.support.postgres import shared_server
 from tests.support.trips import assert_valid, statuses
 from trio_agents import Calls, CompensationError
 
@@ -109,7 +108,7 @@ async def test_recovery_itself_may_die_anywhere(slow, crash, file):
     assert point > 10
 
 
-def test_kills_and_a_restart_lose_and_double_nothing(tmp_path):
-    seen = soak(shared_server(), tmp_path, calls=90, workers=2, kills=1, restarts=1)
+def test_kills_and_a_restart_lose_and_double_nothing(postgres_server, tmp_path):
+    seen = soak(postgres_server, tmp_path, calls=90, workers=2, kills=1, restarts=1)
     assert seen["committed"] > 45
     assert seen["cut off by a kill"] > 0

@@ -54,7 +54,8 @@ def before_the_next(store, method, act):
 async def take_for_dead(store, call_id=None):
     """Take a live call from its worker, as another does once that worker has been silent."""
     [header] = [it for it in await store.calls(["running"]) if call_id in (None, it.id)]
-    assert await store.claim(lease := Lease(), header)
+    lease = Lease()
+    assert await store.claim(lease, header)
     await store.write(lease, Change(release=header.id), 30)
 
 

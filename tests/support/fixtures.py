@@ -4,7 +4,7 @@ import pytest
 
 from tests.durable.world import Crasher, Place, World
 from tests.support.bank import Bank
-from tests.support.postgres import shared_server
+from tests.support.postgres import PostgresServer, shared_server
 from trio_agents.stores import MemoryStore
 
 
@@ -66,13 +66,21 @@ def bank():
     return Bank()
 
 
-@pytest.fixture
-def postgres_server():
-    """A test may stop it."""
-    server = shared_server()
+@pytest.fixture(scope="session")
+def small_server():
+    """A restart flushes every database, and the shared server comes to have hundreds."""
+    shared_server()  # It skips the test where there can be none.
+    server = PostgresServer()
     yield server
-    if not server.running:
-        server.start()
+    server.remove()
+
+
+@pytest.fixture
+def postgres_server(small_server):
+    """A test may stop it."""
+    yield small_server
+    if not small_server.running:
+        small_server.start()
 
 
 @pytest.fixture
