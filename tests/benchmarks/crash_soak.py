@@ -80,7 +80,8 @@ async def work(folder, dsn, first, last):
 
 async def audit(place, world, calls, killed):
     """Raises unless every call happened wholly or not at all, and once."""
-    async with place.store(restart_grace=0) as store:
+    place.declare_dead(place.owners())
+    async with place.store() as store:
         report = await agent_of(store, world).recover()
         assert not (report.unsettled or await Calls(store).list())
         histories = [await store.read(str(number)) for number in range(calls)]
@@ -90,7 +91,9 @@ async def audit(place, world, calls, killed):
             processes[item, key].append(process)
     standing = Counter(item for item, _ in makers.keys() - undoers.keys())
     outcomes = {number: outcome for number, outcome, _ in world.lines("end")}
-    assert set(outcomes.values()) <= {"returned", "ModelError"}, Counter(outcomes.values())
+    # A crash of the server may drop a claim under which nothing has been done yet.
+    expected = {"returned", "ModelError", "ClaimLostError"}
+    assert set(outcomes.values()) <= expected, Counter(outcomes.values())
     committed = 0
     for number, history in enumerate(histories):
         assert_valid(history)
@@ -155,6 +158,10 @@ def soak(server, folder, *, calls, workers, kills, restarts, seed=0):
                 victim.kill()
                 victim.wait()
                 killed.add(victim.pid)
+                # Its silence would tell the others as much, only later.
+                its = {str(number) for number, pid in world.lines("begin") if pid == victim.pid}
+                held = place.sql("SELECT id, owner FROM trio_agents_conversations")
+                place.declare_dead({(owner,) for id, owner in held if id in its and owner})
                 running[at] = start(shares[at])
         assert [process.wait(600) for process in running] == [0] * workers
     finally:

@@ -37,7 +37,10 @@ TURNED = {
     ast.Or: ast.And,
 }
 PYTEST = ["-q", "-x", "--tb=line", "--assert=plain", "-p", "no:cacheprovider"]
-TESTS = ["tests/core", "tests/pipeline", "tests/durable", "tests/providers/test_large_files.py"]
+TESTS = [
+    f"tests/{it}" for it in ("promises", "agents", "guardrails", "streams", "tools", "recovery")
+]
+TESTS += ["tests/pipeline", "tests/providers/test_large_files.py"]
 TESTS += ["-k", "not (postgres or temporal or crash_sweep or soak)"]
 PRELOADED = [
     "trio.testing",

@@ -170,6 +170,8 @@ class Log:
         finally:
             self._writing = None
             writing.set()
+        # Go on in step with the tasks that waited for this write, so as to share the next too.
+        await trio.lowlevel.cancel_shielded_checkpoint()
 
     def change(self, journal: Journal, state: CallState, *last: Fact) -> Change:
         """It brings the record up to date, with `last` after the ledger's facts."""
