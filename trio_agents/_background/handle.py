@@ -172,7 +172,8 @@ class CallHandle(Generic[T]):
         )
         active = [plan for plan in await lookup.plans() if plan.name == root.agent][:1]
         past = await self._store.read(began.conversation) if began.conversation else []
-        message = await opening.check([*dict.fromkeys([agent, *active])], message, past, invocation)
+        plans = [*dict.fromkeys([agent, *active])]
+        message = await opening.check_sent(plans, root, message, past, invocation)
         return await add_to_waiting(self._store, found, facts.Steered((), message, id))
 
     async def _end_or_wait(self, feed: Feed) -> _End | None:

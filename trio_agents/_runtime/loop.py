@@ -333,7 +333,7 @@ class AgentLoop:
         entry = call.entry
         if entry is not None and entry.prompted and not call.is_over:
             past = self._prompting.messages(entry) if hasattr(self, "_prompting") else []
-            message = await opening.check(plans, message, past, call.invocation)
+            message = await opening.check_sent(plans, entry, message, past, call.invocation)
             if call.steer(facts.Steered(entry.key, message, id)):
                 return
         raise errors.CallStoppedError("it is too late to send a message into this call")

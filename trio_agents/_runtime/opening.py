@@ -25,6 +25,8 @@ from .lookup import reachable
 from .plan import Plan, Question
 from .requests import Prompting
 
+MAX_MESSAGES_SENT = 1000
+
 
 async def prepare(
     call: Call[Any], question: Question, first: Plan
@@ -98,10 +100,16 @@ async def _guard(
     return message
 
 
-async def check(
-    plans: Sequence[Plan], message: UserMessage, past: Sequence[Message], invocation: Invocation
+async def check_sent(
+    plans: Sequence[Plan],
+    entry: CallEntry,
+    message: UserMessage,
+    past: Sequence[Message],
+    invocation: Invocation,
 ) -> UserMessage:
-    """The message, once it has passed guardrails and moderation."""
+    """A message that is sent into a call, once it has passed guardrails and moderation."""
+    if entry.messages_sent >= MAX_MESSAGES_SENT:
+        raise errors.LimitError(f"a call takes at most {MAX_MESSAGES_SENT} further messages")
     message = await _guard(plans, message, past, invocation)
     for plan in plans:
         if plan.moderation is not None:
