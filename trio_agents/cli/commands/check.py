@@ -158,7 +158,9 @@ async def _thinking(trial: _Trial) -> Verdict:
 
 async def _caching(trial: _Trial) -> Verdict:
     nonce = secrets.token_hex(8)
-    for size in _CACHED_SENTENCES:
+    vendor = getattr(getattr(trial.model, "profile", None), "name", "")
+    # The long prompt would pass a small model's context, and take minutes on a CPU.
+    for size in _CACHED_SENTENCES[: 1 if vendor in ("ollama", "llamacpp") else None]:
         rules = " ".join([f"Shelf {n} holds the parts for model {n + 7}." for n in range(size)])
         system, reuse = SystemMessage(f"Warehouse {nonce}. {rules}"), Reuse((1,), nonce)
         for word in ("yes", "no"):
