@@ -1,6 +1,7 @@
 """Opens TCP connections."""
 
 import socket
+from typing import Any
 
 import trio
 
@@ -17,7 +18,7 @@ _KEEP_ALIVE = [(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)] + [
 _LOOKUP_SECONDS = 5.0
 
 
-def keep_alive(tcp: socket.socket) -> None:
+def keep_alive(tcp: socket.socket | trio.socket.SocketType) -> None:
     for option in _KEEP_ALIVE:
         tcp.setsockopt(*option)
 
@@ -27,8 +28,24 @@ class _Lookup:
 
     def __init__(self) -> None:
         self.done = trio.Event()
-        self.address: str | None = None
+        self.found: tuple[int, Any] | None = None  # The family and the address.
         self.expires = trio.current_time() + _LOOKUP_SECONDS
+
+    async def connect(self, host: str, port: int) -> trio.socket.SocketType:
+        """The first races the host's addresses, and the others go straight to the winner."""
+        if (found := self.found) is None:
+            tcp = (await trio.open_tcp_stream(host, port)).socket
+        else:
+            tcp = trio.socket.socket(found[0])
+        try:
+            if found is None:
+                self.found = tcp.family, tcp.getpeername()
+            else:
+                await tcp.connect(found[1])
+        except BaseException:
+            tcp.close()
+            raise
+        return tcp
 
 
 class Dialer:
@@ -46,9 +63,9 @@ class Dialer:
         elif not lookup.done.is_set():
             await lookup.done.wait()
         try:
-            with (await trio.open_tcp_stream(lookup.address or host, port)).socket as tcp:
-                lookup.address = tcp.getpeername()[0]
-                keep_alive(tcp)  # type: ignore[arg-type]
+            with await lookup.connect(host, port) as tcp:
+                tcp.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+                keep_alive(tcp)
                 raw = socket.socket(tcp.family, tcp.type, tcp.proto, tcp.detach())
         except OSError:
             lookups.pop((host, port), None)
