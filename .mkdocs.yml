@@ -37,7 +37,7 @@ nav:
       - listeners.md
       - pipelines.md
       - testing.md
-  - Models: [providers.md, routing.md, local-model.md]
+  - Models: [providers.md, models.md, routing.md, local-model.md]
   - Durability: [durability.md, temporal.md]
   - Documents: [retrieval.md, ingestion.md]
   - Your stack: [web.md, mcp.md, asyncio.md, opentelemetry.md, cli.md]

@@ -21,6 +21,7 @@ model = ScriptedModel(tool_call("add", a=1, b=2), lambda request: request.messag
 assert Agent(model, tools=[add]).run_sync("1 + 2?").output == "3"
 """
 USES = {
+    "azure": "from trio_agents.providers import EntraToken; EntraToken(); import azure.identity",
     "bedrock": "from trio_agents.providers import Bedrock; Bedrock('m', region='us-east-1')",
     "local": "from trio_agents.providers import LocalModel; LocalModel(); import mistralrs",
     "mcp": "from trio_agents.mcp import *",
@@ -29,6 +30,7 @@ USES = {
     "prices": "import genai_prices",
     "rag": "from trio_agents.rag import LocalEmbeddings, LocalReranker, SQLiteIndex, ingest",
     "temporal": "from trio_agents.temporal import *",
+    "vertex": "from trio_agents.providers import GoogleToken; GoogleToken()",
     "web": "from trio_agents.web import *",
 }
 

@@ -14,7 +14,7 @@ from ._front.transaction import Transaction, transaction
 from ._lazy import lazy_names
 from ._ledger.records import CallRecord, TimelineEntry, ToolRecord
 from ._models.prices import Price
-from ._models.protocol import FullModel, Model
+from ._models.protocol import ChatModel, FullModel, Model, StreamingModel
 from ._offload import offload
 from ._runtime.limits import Limits
 from ._runtime.outcome import outcome_of
@@ -71,6 +71,7 @@ from ._vocabulary.errors import (
 from ._vocabulary.listening import Listener
 from ._vocabulary.messages import (
     AssistantMessage,
+    Audio,
     Citation,
     Document,
     Image,
@@ -82,6 +83,7 @@ from ._vocabulary.messages import (
     ToolCall,
     ToolResultMessage,
     UserMessage,
+    Video,
 )
 from ._vocabulary.requests import (
     ChatRequest,
@@ -121,6 +123,7 @@ __all__ = [
     "Approver",
     "AssistantMessage",
     "Attachment",
+    "Audio",
     "Augmenter",
     "AuthenticationError",
     "BlockingComponentError",
@@ -133,6 +136,7 @@ __all__ = [
     "Calls",
     "CannotRewindError",
     "ChatChunk",
+    "ChatModel",
     "ChatRequest",
     "ChatResponse",
     "Citation",
@@ -188,6 +192,7 @@ __all__ = [
     "ServiceCall",
     "SlowConsumerError",
     "StoreError",
+    "StreamingModel",
     "SystemMessage",
     "Text",
     "TextStream",
@@ -215,6 +220,7 @@ __all__ = [
     "Usage",
     "UsageError",
     "UserMessage",
+    "Video",
     "VisibleToolError",
     "Window",
     "cancel_on_signals",

@@ -178,7 +178,7 @@ class AgentLoop:
         while True:
             shown, toolbox = await prompting.shown(call, plan, whole), self._toolbox
             if shown is not whole and compaction.has_cuts(shown):
-                toolbox = self._with_reader(entry, whole)
+                toolbox = self._with_reader(entry)
             spending.check(call)
             self._round = round = Round(
                 call,
@@ -206,9 +206,12 @@ class AgentLoop:
                 call.log.add(facts.Overflowed(entry.key, tokens))
                 call.log.add(facts.Asked(key))
 
-    def _with_reader(self, entry: CallEntry, whole: list[Message]) -> Toolbox:
-        reader = requests.reader_of(whole, self._plan, entry)
-        return Toolbox(({reader.name: reader} | self._toolbox.by_name).values(), has_approver=True)
+    def _with_reader(self, entry: CallEntry) -> Toolbox:
+        """Once the model has been offered it, it stays, so that the request's start does too."""
+        if compaction.READING_TOOL not in self._toolbox.by_name:
+            reader = requests.reader_of(self._prompting, self._plan, entry)
+            self._toolbox = Toolbox([*self._toolbox.by_name.values(), reader], has_approver=True)
+        return self._toolbox
 
     async def _run_tools(self, call: Call[Any], entry: CallEntry, number: int) -> None:
         key, round = (*entry.key, number), self._round
@@ -216,7 +219,7 @@ class AgentLoop:
         if round is None or round.key != key:  # It is from an earlier life.
             toolbox = self._toolbox
             if any(run.request.name == compaction.READING_TOOL for run in runs):
-                toolbox = self._with_reader(entry, self._prompting.messages(entry))
+                toolbox = self._with_reader(entry)
             self._round = round = Round(call, self._plan, toolbox, key, self._lender)
             if (so_far := round.entry).response is None:  # It ends with the tools that began.
                 response = ChatResponse(so_far.message(), "tool_calls")

@@ -96,10 +96,14 @@ class Prompting:
         return Reuse(tuple(sorted({at for at in prefixes if at})), key)
 
 
-def reader_of(whole: list[Message], plan: Plan, entry: CallEntry) -> AnyTool:
+def reader_of(prompting: Prompting, plan: Plan, entry: CallEntry) -> AnyTool:
     """The tool by which the model reads on in a result that it was not shown whole."""
-    sizes = [entry.context_tokens, getattr(plan.window, "max_tokens", None)]
-    return compaction.reading_tool(whole, min(filter(None, sizes), default=None))
+
+    def at_hand() -> tuple[list[Message], int | None]:
+        sizes = [entry.context_tokens, getattr(plan.window, "max_tokens", None)]
+        return prompting.messages(entry), min(filter(None, sizes), default=None)
+
+    return compaction.reading_tool(at_hand)
 
 
 def settings_for(plan: Plan, entry: CallEntry) -> ModelSettings:

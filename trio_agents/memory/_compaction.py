@@ -1,6 +1,8 @@
 """Makes a request fit by leaving out tool results. The model is told of each, and can read it."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from attrs import evolve
 
@@ -29,32 +31,35 @@ def compact(
     if sum(costs) <= room:
         return messages
     shown, total, bare = list(messages), 0, 0
-    kept: list[tuple[int, Message, int]] = []  # Each result, its stand-in, and what that saves.
+    kept: deque[tuple[int, int]] = deque()  # Where each result is, and what a stand-in saves.
+    least = cost(ToolResultMessage("", "", _STAND_IN))
     newest = 0  # How many of them are of the last round.
     for at, message in enumerate(messages):
         total, bare = total + costs[at], bare + costs[at]
         if type(message) is AssistantMessage:
             newest = 0
-        elif type(message) is ToolResultMessage:
-            stand_in = evolve(message, parts=_STAND_IN)
-            if (saved := costs[at] - cost(stand_in)) > 0:
-                kept.append((at, stand_in, saved))
-                bare, newest = bare - saved, newest + 1
+        elif type(message) is ToolResultMessage and (saved := costs[at] - least) > 0:
+            kept.append((at, saved))
+            bare, newest = bare - saved, newest + 1
         if total > room:
             while len(kept) > newest and total > (room + bare) // 2:
-                place, shown[place], saved = kept.pop(0)
-                total -= saved
+                place, saved = kept.popleft()
+                shown[place], total = _stand_in(messages[place]), total - saved
     if total > room and kept:
         _cut_short(shown, kept, room - bare, cost)
     return shown
 
 
+def _stand_in(result: Any) -> Message:
+    return ToolResultMessage(result.call_id, result.name, (_STAND_IN,), result.status)
+
+
 def _cut_short(
-    shown: list[Message], results: list[tuple[int, Message, int]], room: int, cost: Cost
+    shown: list[Message], results: Sequence[tuple[int, int]], room: int, cost: Cost
 ) -> None:
     """Each gets an equal share of half the room, so that there is some left to read on in."""
     share = max(room // 2 // len(results), 1)
-    for at, _, size in results:
+    for at, size in results:
         message = shown[at]
         assert type(message) is ToolResultMessage
         if size > share:
@@ -80,7 +85,7 @@ def keep_newest(turn: Sequence[Message], count: int) -> Sequence[Message]:
     asked = max([at for at, it in enumerate(turn) if type(it) is AssistantMessage], default=0)
     end = min(-(-(len(turn) - count) // step) * step, asked)
     return [
-        evolve(it, parts=_STAND_IN)
+        _stand_in(it)
         if at < end
         and type(it) is ToolResultMessage
         and estimate_tokens(it) > _LEAST_SHOWN // BYTES_PER_TOKEN
@@ -104,9 +109,8 @@ def smaller_size(refused: Sequence[Message]) -> int | None:
     return room if sum(map(estimate_tokens, compact(refused, room))) < size * 0.98 else None
 
 
-def reading_tool(messages: Sequence[Message], room: int | None) -> AnyTool:
-    """`room` is the tokens that a request may have."""
-    page = _PAGE if room is None else max(room * BYTES_PER_TOKEN // 8, _LEAST_SHOWN)
+def reading_tool(at_hand: Callable[[], tuple[Sequence[Message], int | None]]) -> AnyTool:
+    """`at_hand` gives the messages, and the tokens that a request may have."""
 
     async def read(id: str, start: int = 0) -> str:
         """Read a tool's result that was left out or cut short to save room.
@@ -115,6 +119,8 @@ def reading_tool(messages: Sequence[Message], room: int | None) -> AnyTool:
             id: The id of the tool call.
             start: The character to start from.
         """
+        messages, room = at_hand()
+        page = _PAGE if room is None else max(room * BYTES_PER_TOKEN // 8, _LEAST_SHOWN)
         for message in reversed(messages):
             if type(message) is ToolResultMessage and message.call_id == id:
                 text, end = message.text[max(start, 0) :][:page], max(start, 0) + page

@@ -27,15 +27,15 @@ def estimate_tokens(message: Message) -> int:
     """A guess that needs no tokenizer: a token for three bytes of text, and 1,600 for an image."""
     size = 0
     for part in [message.text] if isinstance(message, SystemMessage) else message.parts:
-        match part:
-            case str(text) | Text(text) | Thinking(text):
-                size += len(text) if text.isascii() else len(text.encode(errors="replace"))
-            case ToolCall():
-                size += len(part.name) + len(dumps(part.arguments))
-            case ProviderPart():
-                size += len(dumps(part.data))
-            case Media():
-                size += _file_tokens(part) * BYTES_PER_TOKEN
+        if isinstance(part, (str, Text, Thinking)):
+            text = part if isinstance(part, str) else part.text
+            size += len(text) if text.isascii() else len(text.encode(errors="replace"))
+        elif isinstance(part, ToolCall):
+            size += len(part.name) + len(dumps(part.arguments))
+        elif isinstance(part, ProviderPart):
+            size += len(dumps(part.data))
+        else:
+            size += _file_tokens(part) * BYTES_PER_TOKEN
     return _TOKENS_PER_MESSAGE + -(-size // BYTES_PER_TOKEN)
 
 

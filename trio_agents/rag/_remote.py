@@ -8,13 +8,14 @@ from typing import Any, TypeVar, Unpack
 
 import msgspec
 
-from .._http.keys import Vendor
+from .._http.keys import ApiKey, Vendor
 from .._http.service import HTTPService, ServiceOptions
 from .._vocabulary.json import dumps, loads
 from .._vocabulary.listening import observed
 from .._vocabulary.results import Content
 from ..providers._decoder import string
-from ..providers._profiles import OPENAI
+from ..providers._endpoints import find_endpoint
+from ..providers._profiles import Profile
 from ._concurrency import gather
 from ._embedding import TokenLimit, best_scored, searchable_text
 from ._injection import estimate_tokens
@@ -34,13 +35,17 @@ class _Service(HTTPService):
     def __init__(
         self,
         name: str,
-        vendor: Vendor,
+        vendor: Vendor | Profile | str | None,
         base_url: str | None,
-        api_key: str | None,
+        api_key: ApiKey | None,
         options: ServiceOptions,
     ) -> None:
-        url, key = vendor.resolve(base_url, api_key)
-        super().__init__(url, {"authorization": f"Bearer {key}"} if key else {}, key, **options)
+        if isinstance(vendor, Vendor):
+            url, key = vendor.resolve(base_url, api_key)
+            super().__init__(url, {}, key, **options)
+        else:
+            at = find_endpoint(vendor, base_url, api_key)
+            super().__init__(at.url, at.headers, at.key, key_header=at.key_header, **options)
         self._model = name
 
     def __repr__(self) -> str:
@@ -64,7 +69,8 @@ class OpenAIEmbeddings(_Service):
         name: str = "text-embedding-3-small",
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
+        profile: Profile | str | None = None,
         dimensions: int | None = None,
         max_tokens: int = 8192,
         batch_size: int = 96,
@@ -79,7 +85,7 @@ class OpenAIEmbeddings(_Service):
             batch_tokens=batch_tokens,
             concurrency=concurrency,
         )
-        super().__init__(name, OPENAI, base_url, api_key, options)
+        super().__init__(name, profile, base_url, api_key, options)
         self.name = f"{name} ({dimensions} dimensions)" if dimensions else name
         self.input_tokens = 0
         self._max_tokens, self._concurrency = max_tokens, concurrency
@@ -145,7 +151,7 @@ class CohereReranker(_Service):
         name: str = "rerank-v3.5",
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         top: int | None = 5,
         **options: Unpack[ServiceOptions],
     ) -> None:
@@ -192,7 +198,7 @@ class TavilySearch(_Service):
         self,
         *,
         base_url: str | None = None,
-        api_key: str | None = None,
+        api_key: ApiKey | None = None,
         top: int = 5,
         parameters: Mapping[str, Any] | None = None,
         **options: Unpack[ServiceOptions],
