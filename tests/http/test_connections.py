@@ -198,7 +198,7 @@ async def test_a_burst_to_a_distant_server_waits_in_no_queue(monkeypatch, tmp_pa
 
 
 @pytest.mark.parametrize("ending", ["error", "cancelled", "both", "whole"])
-async def test_the_stall_timer_is_a_child_of_the_stream(ending):
+async def test_the_stall_timer_is_a_child_of_the_call(ending):
     def timers(task):
         children = [child for nursery in task.child_nurseries for child in nursery.child_tasks]
         return [
@@ -212,7 +212,7 @@ async def test_the_stall_timer_is_a_child_of_the_stream(ending):
     async with CHAT.served(chunked(*steps, DONE)) as (_, model):
         try:
             with trio.CancelScope() as scope:
-                async with model.stream(request()) as chunks:
+                async with Agent(model).stream_text("hi") as chunks:
                     for _ in range(8):
                         await anext(chunks)
                         turns.release()
@@ -221,7 +221,7 @@ async def test_the_stall_timer_is_a_child_of_the_stream(ending):
                         scope.cancel()
                     if ending in ("error", "both"):
                         raise KeyError("the reader's own")
-                    assert [chunk async for chunk in chunks]
+                    assert not [chunk async for chunk in chunks]
         except KeyError:
             assert ending in ("error", "both")
         else:

@@ -3,8 +3,10 @@
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from contextvars import ContextVar
 from typing import Any, Protocol, Self, TypeAlias, cast
 
+import trio
 from attrs import evolve
 
 from .._offload import require_async
@@ -17,6 +19,9 @@ from .output_modes import OutputMode, without_output_schema
 from .prices import priced
 
 ChunkStream = AbstractAsyncContextManager[AsyncIterator[ChatChunk]]
+
+# While a call enters a model's stream: its nursery, where the stream may run its stall timer.
+lent_nursery: ContextVar[trio.Nursery | None] = ContextVar("trio_agents.nursery", default=None)
 
 
 class ChatModel(Protocol):

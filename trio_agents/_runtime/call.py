@@ -118,10 +118,10 @@ class Call(Control[T]):
         self._end()
 
     async def _do_work(self) -> None:
-        async with trio.open_nursery() as self._nursery:
+        async with trio.open_nursery() as self.nursery:
             if self.stopped:
-                self._nursery.cancel_scope.cancel()
-            self.scope = self._nursery.cancel_scope
+                self.nursery.cancel_scope.cancel()
+            self.scope = self.nursery.cancel_scope
             try:
                 await checkpoint_if_cancelled()
                 if any(self.depth > it.depth + it.limits.depth for it in self.lineage()):
@@ -134,7 +134,7 @@ class Call(Control[T]):
                 pass
             except BaseException as error:
                 self.fail(error)
-        del self._nursery
+        del self.nursery
         self.observer.memo.clear()  # Whoever keeps a stream must not keep its files twice.
         await self.own_frame.close()
         self._note_progress()

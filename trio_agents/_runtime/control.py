@@ -117,7 +117,7 @@ class Control(Generic[T]):
     entry: CallEntry | None = None
     is_over = False
     tool_calls = 0
-    _nursery: trio.Nursery
+    nursery: trio.Nursery
     _over: trio.Event | None = None
 
     def __init__(
@@ -297,7 +297,7 @@ class Control(Generic[T]):
 
     def spawn(self, task: Callable[[], Awaitable[object]], name: str) -> None:
         """Start a child task. If it raises, the call fails."""
-        self._nursery.start_soon(self._guard, task, name=name)
+        self.nursery.start_soon(self._guard, task, name=name)
 
     @enable_ki_protection
     async def _guard(self, task: Callable[[], Awaitable[object]]) -> None:
@@ -319,7 +319,7 @@ class Control(Generic[T]):
             except BaseException as error:
                 self.fail(error)  # That cancels the wait.
 
-        self._nursery.start_soon(child, name=name)
+        self.nursery.start_soon(child, name=name)
         await done.wait()
         return results[0]
 

@@ -13,7 +13,7 @@ from trio.lowlevel import checkpoint_if_cancelled
 from .._ledger import facts
 from .._ledger.entries import CLEAN_ENDS, RoundEntry, RunEntry
 from .._ledger.facts import Key, Lender
-from .._models.protocol import ask, count
+from .._models.protocol import ask, count, lent_nursery
 from .._tools.toolbox import Toolbox
 from .._vocabulary import errors, events
 from .._vocabulary.assembly import ResponseBuilder
@@ -167,7 +167,9 @@ class Round:
         return builder.response()
 
     async def _read(self, request: ChatRequest, take: Take) -> None:
+        loan = lent_nursery.set(self._call.nursery)
         async with self._plan.model.stream(request) as chunks:
+            lent_nursery.reset(loan)  # Tools start from here, and their tasks may outlive the call.
             async for chunk in chunks:
                 await take(chunk)
                 await checkpoint_if_cancelled()

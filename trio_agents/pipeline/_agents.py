@@ -9,7 +9,7 @@ from attrs import evolve
 
 from .._calling.options import DEFAULT, CallOptions
 from .._front.agent import Agent
-from .._models.protocol import FullModel, Model, ask, full_model
+from .._models.protocol import FullModel, Model, ask, full_model, lent_nursery
 from .._runtime import spending
 from .._runtime.answers import reached_own_limit
 from .._runtime.direct import run_tool
@@ -75,7 +75,9 @@ def model_stage(
 
 async def _stream(task: StepTask, model: FullModel, request: ChatRequest) -> ChatResponse:
     builder = ResponseBuilder()
+    loan = lent_nursery.set(task.call.nursery)
     async with model.stream(request) as chunks:
+        lent_nursery.reset(loan)
         async for chunk in chunks:
             task.call.observer.notify("on_chunk", chunk)
             builder.extend(chunk.deltas)

@@ -5,6 +5,7 @@ from typing import Protocol, Self
 import trio
 
 from .._http.reply import Reply
+from .._models.protocol import lent_nursery
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.errors import ModelConnectionError, ModelError, ModelTimeoutError
 from ._answer import Answer
@@ -21,10 +22,7 @@ class Attempts(Protocol):
 
 
 class Stream:
-    """One chunk for each network read. It retries until a chunk with content has been given.
-
-    From entry to exit it holds a nursery, whose only child is the stall timer.
-    """
+    """One chunk for each network read. It retries until a chunk with content has been given."""
 
     _answer: Answer
 
@@ -38,8 +36,7 @@ class Stream:
 
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> Self:
-        self._manager = trio.open_nursery()
-        self._nursery = await self._manager.__aenter__()
+        self._nursery = lent_nursery.get()
         try:
             self._first = await self.__anext__()
         except BaseException:
@@ -56,17 +53,8 @@ class Stream:
             await self._close()
 
     async def _close(self) -> None:
-        """The nursery is never told of the block's error, so that comes out as itself."""
         self._over = True
-        try:
-            await self._close_reply()
-        finally:
-            try:
-                await self._manager.__aexit__(None, None, None)
-            except BaseExceptionGroup as group:
-                # The timer's cancellation must not replace that error. Ctrl-C may.
-                if (rest := group.split(trio.Cancelled)[1]) is not None:
-                    raise rest.exceptions[0] from None
+        await self._close_reply()
 
     def __aiter__(self) -> Self:
         return self
@@ -105,7 +93,8 @@ class Stream:
 
     async def _open(self) -> Reply:
         self._reply, self._answer = await self._attempts.open()
-        self._reply.use_nursery(self._nursery)
+        if self._nursery is not None:
+            self._reply.use_nursery(self._nursery)
         return self._reply
 
     async def _retry(self, error: ModelError) -> bool:
