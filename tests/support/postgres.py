@@ -19,16 +19,21 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def without_root(folder):
+    """Options for `subprocess` to run a server in this folder. None of ours runs as root."""
+    if not hasattr(os, "geteuid") or os.geteuid():
+        return {}
+    shutil.chown(folder, "nobody")
+    return {"user": "nobody", "extra_groups": []}
+
+
 class PostgresServer:
-    """It listens on loopback only. As root, which PostgreSQL refuses, it runs as `nobody`."""
+    """It listens on loopback only."""
 
     def __init__(self):
         self._programs = Path(shutil.which("initdb")).resolve().parent
         self._folder = Path(tempfile.mkdtemp(prefix="trio-agents-postgres-"))
-        self._user = {}
-        if hasattr(os, "geteuid") and os.geteuid() == 0:
-            shutil.chown(self._folder, "nobody")
-            self._user = {"user": "nobody", "extra_groups": []}
+        self._user = without_root(self._folder)
         self._numbers = itertools.count()
         self.port = free_port()
         self._run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")

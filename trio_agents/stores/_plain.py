@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any, cast
 
 import trio
@@ -18,8 +19,9 @@ _METHODS = [
     for name, member in vars(DurableStore).items()
     if inspect.iscoroutinefunction(member) and not name.startswith("_")
 ]
-# The runtime reads and writes turns through the second of each, and never calls the first.
-_TWINS = (("add", "write"), ("read", "history"), ("read", "lock"))
+# On a durable store, the runtime calls these in the place of each of the two.
+_TWINS = {"add": ("write", "write_later"), "read": ("history", "lock")}
+_MOST_LOOKED_AT = 100  # Of the items in one of a store's attributes, which may be its data.
 
 
 def is_durable(store: Any) -> bool:
@@ -27,27 +29,39 @@ def is_durable(store: Any) -> bool:
     require_async("store", store, "read", "add")
     name = type(store).__name__
     if not all(hasattr(store, method) for method in _METHODS):
-        if any(getattr(it, "persistent", None) is True for it in _attributes(store)):
+        if _wraps_a_persistent_store(store):
             raise DefinitionError(
                 f"the store {name} wraps a durable store, but lacks its methods for calls, so "
                 "nothing would be undone after a crash; forward all of stores.DurableStore"
             )
         return False
-    for plain, twin in _TWINS:
-        if _depth(store, plain) < _depth(store, twin):
+    for plain, twins in _TWINS.items():
+        if any(_depth(store, plain) < _depth(store, twin) for twin in twins):
             if not store.persistent:
                 return False
             raise DefinitionError(
                 f"the store {name} overrides {plain}, which calls on a durable store do not use; "
-                f"override {twin} too"
+                f"override {' and '.join(twins)} too"
             )
     require_async("store", store, *_METHODS)
     return True
 
 
-def _attributes(store: object) -> list[object]:
-    slots = [name for kind in type(store).__mro__ for name in vars(kind).get("__slots__", ())]
-    return [*getattr(store, "__dict__", {}).values(), *[getattr(store, it, None) for it in slots]]
+def _wraps_a_persistent_store(store: object) -> bool:
+    """It looks in attributes, in collections that are attributes, and on in the stores it finds."""
+    stores = [store]
+    for outer in stores:
+        slots = [name for kind in type(outer).__mro__ for name in vars(kind).get("__slots__", ())]
+        attributes = [*getattr(outer, "__dict__", {}).values()]
+        for attribute in attributes + [getattr(outer, name, None) for name in slots]:
+            items = attribute.values() if isinstance(attribute, dict) else attribute
+            is_many = isinstance(attribute, dict | list | tuple)
+            for it in islice(items, _MOST_LOOKED_AT) if is_many else [attribute]:
+                if getattr(it, "persistent", None) is True:
+                    return True
+                if hasattr(type(it), "add") and hasattr(type(it), "read"):
+                    stores += [] if any(it is known for known in stores) else [it]
+    return False
 
 
 def _depth(store: object, method: str) -> int:
@@ -88,9 +102,18 @@ class PlainStore(MemoryStore):
         }
         turns = [it for it in change.rewrite if (it[0], it[1].id) in waiting] + [*change.append]
         finished = [(id, turn) for id, turn in turns if not turn.details.get("open")]
-        for conversation in dict.fromkeys(id for id, _ in finished):
+        for at, conversation in enumerate(dict.fromkeys(id for id, _ in finished)):
             messages = [it for id, turn in finished if id == conversation for it in turn.messages]
-            await self._add(conversation, messages, seconds)
+            try:
+                await self._add(conversation, messages, seconds)
+            except Exception as error:
+                if not at:
+                    raise
+                # Undoing would make a lie of the turns that are stored already.
+                raise CommitUnknownError(
+                    f"the call's turn in conversation {conversation!r} may not be stored, while "
+                    f"those in its other conversations are; nothing was undone: {error!r}"
+                ) from error
         await self.write_later(lease, change)
 
     async def write_later(self, lease: Lease, change: Change, /) -> None:

@@ -69,7 +69,7 @@ class History:
 
 @frozen
 class ConversationInfo:
-    """A conversation in a list. `updated` is the Unix time of its last turn or title."""
+    """A conversation in a list. `updated` is the Unix time of its last turn, or its title."""
 
     id: str
     title: str | None
@@ -147,7 +147,8 @@ class Change:
 
     Attributes:
         call: The lease's call. A header with no `token` is of a call that the store may not have.
-        start: How many of its stored facts stay. The facts of `call` follow those.
+        start: How many of its stored facts stay. The facts of `call` follow those. It never
+            falls among the facts of one earlier change.
         then: Whether the lease keeps the call or releases it, or the store deletes it.
         others: Calls to put whole and released, unless a lease has one of that id.
         holds: Conversations whose locks the lease must still have.
@@ -171,7 +172,10 @@ class Change:
 
 
 class Post(NamedTuple):
-    """A message about a call, from one worker to others. `data` is like a fact."""
+    """A message about a call, from one worker to others.
+
+    `data` is like a fact, except that bytes may come back as base64 text.
+    """
 
     call_id: str
     topic: str
@@ -211,7 +215,7 @@ class DurableStore(Store, Protocol):
     ) -> History | Holder:
         """Give the conversation to `lease` if it is free or held under the token `take_from`.
 
-        Returns its `history`, or else who holds it. It never waits for the holder.
+        Returns its `history`, or else who holds it, even if that is `lease`. It never waits.
         """
 
     async def claim(self, lease: Lease, header: CallHeader, /) -> bool:
@@ -258,4 +262,4 @@ class DurableStore(Store, Protocol):
     async def set_title(self, conversation: str, title: str, /) -> None: ...
 
     async def prune(self) -> None:
-        """Forget the finished calls that have expired."""
+        """Forget the finished calls that have expired, unless they are live."""

@@ -1,6 +1,7 @@
 """What the shared code needs of one kind of database. All of it blocks, and runs in threads."""
 
 import itertools
+import re
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Protocol, TypeAlias
 
@@ -13,27 +14,33 @@ Row: TypeAlias = Sequence[Any]
 
 @define(eq=False)
 class Statement:
-    """SQL that both databases speak, done for many rows at once.
+    """SQL that is run once for each row that it is given.
 
-    `{rows}` in it stands for a table `r` of the given rows, whose `columns` are written as in
-    `"id text, number bigint"`. In a transaction, statements run in the order of their definition.
-    A `guard` must change as many rows as it is given, or the transaction is refused.
+    `columns` are the row's, as in `"id text, number bigint"`, and `:id` in the SQL stands for one.
+    In a transaction, statements run in the order of their definition. If a `guard` changes no row,
+    the transaction is refused. A query that `gives_values` has rows of an id and its bytes.
     """
 
     columns: str
     sql: str
     guard: bool = False
+    gives_values: bool = False
     order: int = field(factory=itertools.count().__next__, init=False)
 
     @property
     def is_query(self) -> bool:
         return self.sql.startswith("SELECT")
 
-    def names_and_types(self) -> list[list[str]]:
-        return [column.split() for column in self.columns.split(",")]
+    def with_parameters(self, parameter: Callable[[int, str], str]) -> str:
+        """Its SQL, with what `parameter` makes of each column's position and type."""
+        typed = [column.split() for column in self.columns.split(",") if column]
+        columns = {name: (at, kind) for at, (name, kind) in enumerate(typed)}
+        return re.sub(r"(?<!:):(\w+)", lambda found: parameter(*columns[found[1]]), self.sql)
 
 
 Work: TypeAlias = Sequence[tuple[Statement, Sequence[Row]]]
+# It is told why the outcome of a transaction cannot be learnt yet, and says whether to go on.
+KeepTrying: TypeAlias = Callable[[Exception], bool]
 
 
 class Unavailable(StoreError):
@@ -47,15 +54,17 @@ class Refused(Exception):
 class Driver(Protocol):
     """Only `read` and `alive` are called by two threads at once. Errors are `StoreError`s.
 
-    `owner` is the id under which this process holds calls and conversations.
+    `owner` is the id under which this process holds calls and conversations. `is_migrating` is
+    set when a migration begins, and cleared only if it fails.
     """
 
     owner: int
+    is_migrating: bool
 
-    def transact(self, work: Work, flush: bool, closing: Callable[[], bool]) -> list[list[Row]]:
+    def transact(self, work: Work, flush: bool, keep_trying: KeepTrying) -> list[list[Row]]:
         """One transaction, on disk afterwards if `flush` is set. Gives each statement's rows.
 
-        The first one creates or migrates the tables.
+        The first one creates or migrates the tables, even if it has no work.
         """
 
     def read(self, work: Work) -> list[list[Row]]:
@@ -63,9 +72,6 @@ class Driver(Protocol):
 
     def alive(self, owners: Collection[int]) -> set[int]:
         """Those of these owners whose processes live."""
-
-    def heartbeat(self) -> None:
-        """Show that this owner lives, while it holds something and has nothing to write."""
 
     def forget_dead_owners(self) -> None: ...
 

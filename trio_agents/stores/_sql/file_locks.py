@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from .driver import Unavailable
@@ -21,6 +21,8 @@ _OWNER_MIN_AGE = 60.0
 _IN_USE = {"": (0x40000002, 510), "-shm": (128, 1)}
 
 _creating = threading.Lock()
+_marking = threading.Lock()
+_marks: dict[tuple[int, int], "_InUseMark"] = {}
 
 if sys.platform == "win32":
     import msvcrt
@@ -69,12 +71,45 @@ def delete_unheld(folder: Path) -> None:
                 file.unlink()
 
 
+class _InUseMark:
+    """Without it, the last other process to close would delete the log that we write to.
+
+    A process has one for each file, as closing a second would take SQLite's locks from the first.
+    """
+
+    def __init__(self, database: Path) -> None:
+        self.users = 0
+        self._places: dict[int, tuple[int, int]] = {}
+        if sys.platform == "linux":
+            for suffix, place in _IN_USE.items():
+                self._places[os.open(f"{database}{suffix}", os.O_RDONLY)] = place
+        self.set(True)
+
+    def set(self, used: bool) -> None:
+        if sys.platform == "linux":
+            for file, (start, length) in self._places.items():
+                kind = fcntl.F_RDLCK if used else fcntl.F_UNLCK
+                lock = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0)
+                fcntl.fcntl(file, fcntl.F_OFD_SETLKW, lock)
+
+    def close(self) -> None:
+        for file in self._places:
+            os.close(file)
+
+
+def forget_parents_marks() -> None:
+    while _marks:
+        _marks.popitem()[1].close()
+
+
 class Presence:
     """One store's locks: that it lives, that the database is in use, and that it is writing."""
 
     def __init__(self, database: Path, owner: Path) -> None:
+        found = database.stat()
+        self._owner, self._file = owner, (found.st_dev, found.st_ino)
         # Whoever may use the database may see who else does.
-        mode = database.stat().st_mode & 0o666
+        mode = found.st_mode & 0o666
         with suppress(FileExistsError):
             owner.parent.mkdir()
             owner.parent.chmod(mode | (mode & 0o444) >> 2)
@@ -83,19 +118,10 @@ class Presence:
             for path in (owner, owner.with_name("writing"))
         ]
         _try_lock(self._alive)
-        self._in_use: dict[int, tuple[int, int]] = {}
-        if sys.platform == "linux":
-            # Without these, the last other process to close would delete the log that we write to.
-            for suffix, place in _IN_USE.items():
-                self._in_use[os.open(f"{database}{suffix}", os.O_RDONLY)] = place
-            self._mark_in_use(True)
-
-    def _mark_in_use(self, used: bool) -> None:
-        if sys.platform == "linux":
-            for file, (start, length) in self._in_use.items():
-                kind = fcntl.F_RDLCK if used else fcntl.F_UNLCK
-                lock = struct.pack("hhqqi4x", kind, os.SEEK_SET, start, length, 0)
-                fcntl.fcntl(file, fcntl.F_OFD_SETLKW, lock)
+        with _marking:
+            if self._file not in _marks:
+                _marks[self._file] = _InUseMark(database)
+            _marks[self._file].users += 1
 
     @contextmanager
     def writing(self, seconds: float) -> Iterator[None]:
@@ -112,10 +138,19 @@ class Presence:
         finally:
             _unlock(self._writing)
 
-    def let_sqlite_clean_up(self) -> None:
-        """So that the last connection to close can fold the log into the file."""
-        self._mark_in_use(False)
+    @contextmanager
+    def leaving(self) -> Iterator[None]:
+        """Close the connections in the block. The last one then folds the log into the file."""
+        with _marking, ExitStack() as afterwards:
+            afterwards.callback(self.disown)
+            with suppress(OSError):
+                self._owner.unlink()
+            (mark := _marks[self._file]).users -= 1
+            if not mark.users:
+                mark.set(False)
+                afterwards.callback(_marks.pop(self._file).close)
+            yield
 
-    def close(self) -> None:
-        for file in (self._alive, self._writing, *self._in_use):
-            os.close(file)
+    def disown(self) -> None:
+        os.close(self._alive)
+        os.close(self._writing)

@@ -12,7 +12,7 @@ from ..._vocabulary.serialise import messages_from_json
 from .._protocol import CallHeader, StoredCall, new_token, split_into_turns
 from . import statements as sql
 from .driver import Row, Work
-from .writes import Write
+from .writes import Write, merged
 
 _PAGE = 200
 _OLD_TABLES = ("turns", "seats", "calls", "steps")
@@ -24,15 +24,17 @@ class Query(Protocol):
     def __call__(self, sql: str, /, *parameter: object) -> list[Row]: ...
 
 
-def from_format_1(query: Query, run: Callable[[Work], object], *, old_worker_is_live: bool) -> None:
+def old_worker_is_live() -> StoreError:
+    return StoreError(
+        "this store has format 1, and a worker of trio_agents 0.2.0 or earlier is using it; "
+        "stop every such worker, and it is migrated when it is next opened"
+    )
+
+
+def from_format_1(query: Query, run: Callable[[Work], object]) -> None:
     """The old tables are dropped, so that a worker of that release can no longer write."""
-    if old_worker_is_live:
-        raise StoreError(
-            "this store has format 1, and a worker of trio_agents 0.2.0 or earlier is using it; "
-            "stop every such worker, and it is migrated when it is next opened"
-        )
     for write in chain(_turns(query), _calls(query)):
-        run(sorted(write.rows.items(), key=lambda item: item[0].order))
+        run(merged([write]))
     for table in _OLD_TABLES:
         query(f"DROP TABLE trio_agents_{table}")
 

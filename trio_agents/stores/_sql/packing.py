@@ -1,14 +1,17 @@
 """Facts and turns as rows. A large value goes to a table of its own, so that it is stored once."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
 
 from ..._vocabulary.errors import FormatError
 from ..._vocabulary.json import dumps, loads, mend_surrogates
 from ..._vocabulary.storing import LARGE, message_from_stored, message_to_stored
 from .._protocol import Turn
-from .driver import Row
+
+Large: TypeAlias = str | bytes
+
+NEVER = 1e300  # A time. JSON has no infinity.
 
 
 def new_id() -> int:
@@ -21,19 +24,23 @@ class Packed(NamedTuple):
 
     refs: str | None
     data: str
-    values: Mapping[int, str | bytes]
+    values: Mapping[int, Large]
 
 
 class Packer:
-    """Gives equal values one id. `stored` has the ids whose values are known to be written."""
+    """Gives equal values one id.
+
+    `pinned` has, for each call of a lease, the ids that its stored facts use. Those values cannot
+    go while the lease has the call, so they are not sent again.
+    """
 
     def __init__(self) -> None:
-        self.stored: set[int] = set()
-        self._ids: dict[str | bytes, int] = {}
+        self.ids: dict[Large, int] = {}
+        self.pinned: dict[str, set[int]] = {}
 
     def pack(self, data: Any) -> Packed:
         refs: list[Any] = []
-        values: dict[int, str | bytes] = {}
+        values: dict[int, Large] = {}
 
         def without_large(item: Any, path: tuple[int | str, ...]) -> Any:
             if type(item) is dict:
@@ -41,7 +48,7 @@ class Packer:
             if type(item) in (list, tuple):
                 return [without_large(it, (*path, at)) for at, it in enumerate(item)]
             if type(item) is bytes or (type(item) is str and len(item) >= LARGE):
-                id = self._ids.get(item) or self._ids.setdefault(item, new_id())
+                id = self.ids.get(item) or self.ids.setdefault(item, new_id())
                 values[id] = item
                 refs.append([path, id, type(item) is str])
                 return None
@@ -53,9 +60,6 @@ class Packer:
 
     def pack_turn(self, turn: Turn) -> Packed:
         return self.pack({"messages": [*map(message_to_stored, turn.messages)], **turn.details})
-
-    def new_values(self, values: Mapping[int, str | bytes]) -> list[Row]:
-        return [(id, _as_bytes(it)) for id, it in values.items() if id not in self.stored]
 
 
 def has_large(data: Any) -> bool:
@@ -74,7 +78,7 @@ def has_large(data: Any) -> bool:
     return False
 
 
-def _as_bytes(value: str | bytes) -> bytes:
+def as_bytes(value: Large) -> bytes:
     if isinstance(value, bytes):
         return value
     try:
@@ -83,22 +87,20 @@ def _as_bytes(value: str | bytes) -> bytes:
         return mend_surrogates(value).encode()
 
 
-def ids_in(refs: Iterable[str | None]) -> list[Row]:
-    try:
-        return [(id,) for id in {int(ref[1]) for it in refs if it for ref in loads(it)}]
-    except (LookupError, TypeError, ValueError):
-        return []  # Unpacking says which row is damaged.
-
-
-def unpack(refs: str | None, data: str, values: Mapping[int, bytes]) -> Any:
+def unpack(
+    refs: str | None, data: str, values: Mapping[int, bytes], ids: dict[Large, int] | None = None
+) -> Any:
+    """The large values that it meets are added to `ids`."""
     try:
         whole = loads(data)
         for path, id, is_text in loads(refs) if refs else ():
             place = whole
             for step in path[:-1]:
                 place = place[step]
-            place[path[-1]] = values[id].decode() if is_text else values[id]
-    except (LookupError, TypeError, ValueError) as error:
+            place[path[-1]] = value = values[id].decode() if is_text else bytes(values[id])
+            if ids is not None:
+                ids[value] = id
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"a stored row is damaged: {error!r}") from error
     return whole
 

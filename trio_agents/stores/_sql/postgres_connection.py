@@ -1,37 +1,18 @@
-"""A connection to PostgreSQL with one round trip for a transaction, and no endless wait."""
+"""A connection to PostgreSQL that never waits without a limit."""
 
-import os
 import time
-from collections.abc import Generator, Sequence
-from functools import cache
+from collections.abc import Generator
 from typing import Any, Self
 
 import psycopg
 
-from ..._vocabulary.json import dumps
-from .driver import Refused, Row, Statement, Work
-
-# Where the guard changes too few rows the cast fails, and takes the whole transaction back.
-_OR_FAIL = (
-    "WITH changed AS ({} RETURNING 1) SELECT (CASE WHEN count(*) < {}"
-    " THEN 'trio_agents: a claim was lost' ELSE '1' END)::int FROM changed"
-)
+from .driver import Refused, Row, Work
+from .postgres_functions import REFUSED, Function
 
 
-@cache
-def _sql(columns: str, sql: str, guard: bool, many: bool) -> bytes:
-    """Many rows go as one JSON array of arrays, and a single row as parameters."""
-    typed = [column.split() for column in columns.split(",")]
-    if many:
-        values = [f"(row->>{at})::{kind} AS {name}" for at, (name, kind) in enumerate(typed)]
-        source = " FROM jsonb_array_elements($1::jsonb) AS row"
-    else:
-        values = [f"${at}::{kind} AS {name}" for at, (name, kind) in enumerate(typed, 1)]
-        source = ""
-    sql = sql.format(rows=f"(SELECT {', '.join(values)}{source}) AS r")
-    if guard:
-        sql = _OR_FAIL.format(sql, "jsonb_array_length($1::jsonb)" if many else 1)
-    return sql.encode()
+def is_lost(error: psycopg.Error) -> bool:
+    """Whether the connection broke, or its server is shutting down or has become a standby."""
+    return error.sqlstate is None or error.sqlstate.startswith(("08", "57P", "25006"))
 
 
 class Connection(psycopg.Connection[Any]):
@@ -39,19 +20,25 @@ class Connection(psycopg.Connection[Any]):
 
     patience = 10.0
     fell_silent = False
-    _process = 0
 
     @classmethod
-    def open(cls, settings: dict[str, Any], patience: float) -> Self:
+    def open(cls, settings: dict[str, Any]) -> Self:
         # A pooler cannot keep prepared statements.
-        self = cls.connect(
+        return cls.connect(
             **settings, autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor
         )
-        self.patience, self._process = patience, os.getpid()
-        return self
 
     def __del__(self, *_: Any) -> None:
         """A forked child lets go of its parent's connection in silence."""
+
+    def is_usable(self) -> bool:
+        """Closes it if the other side has. Nothing is then sent whose outcome would be unknown."""
+        try:
+            for _ in range(2):  # An error message may come before the end of the stream.
+                self.pgconn.consume_input()
+        except psycopg.OperationalError:
+            self.close()
+        return not self.closed
 
     def wait(self, gen: Any, *arguments: Any, **options: Any) -> Any:
         return super().wait(self._unless_silent(gen), *arguments, **options)
@@ -66,26 +53,19 @@ class Connection(psycopg.Connection[Any]):
                     heard_at = time.monotonic()
                 elif time.monotonic() - heard_at > self.patience:
                     self.fell_silent = True
-                    self.pgconn.finish()
                     raise psycopg.OperationalError(f"no reply in {self.patience:g} s")
                 wanted = steps.send(ready)
         except StopIteration as end:
             return end.value
 
-    def run(self, work: Work) -> list[list[Row]]:
-        """All that is sent before a pipeline's end is one transaction."""
+    def run(self, function: Function, work: Work) -> list[list[Row]]:
+        """One transaction. If it raises and the connection is still open, nothing was written."""
         try:
-            with self.pipeline():
-                sent = [self._send(statement, rows) for statement, rows in work]
-        except psycopg.errors.InvalidTextRepresentation:
-            raise Refused from None
-        return [
-            [row for cursor in cursors for row in cursor.fetchall()] if statement.is_query else []
-            for (statement, _), cursors in zip(work, sent, strict=True)
-        ]
-
-    def _send(self, statement: Statement, rows: Sequence[Row]) -> list[psycopg.Cursor[Any]]:
-        many = len(rows) > 1 and "bytea" not in statement.columns
-        sql = _sql(statement.columns, statement.sql, statement.guard, many)
-        parameters = [[dumps(rows).decode()]] if many else rows
-        return [self.execute(sql, it, binary=statement.is_query) for it in parameters]
+            cursor = self.execute(function.call, function.arguments(work), binary=True)
+        except psycopg.Error as error:
+            if error.sqlstate == REFUSED:
+                raise Refused from None
+            if is_lost(error):
+                self.close()
+            raise
+        return function.results(work, cursor.fetchall())

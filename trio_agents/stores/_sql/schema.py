@@ -24,15 +24,19 @@ def tables(*, id_type: str, blob_type: str) -> list[str]:
         " token TEXT NOT NULL, owner BIGINT)",
         "CREATE INDEX trio_agents_headers_by_state ON trio_agents_headers (state, expires)",
         "CREATE INDEX trio_agents_headers_by_conversation ON trio_agents_headers (conversation)",
+        "CREATE INDEX trio_agents_headers_by_due ON trio_agents_headers (due)"
+        " WHERE due IS NOT NULL",
         # A row has the facts of one write, and `start` counts those before it.
         f"CREATE TABLE trio_agents_facts (call {id_type} NOT NULL, start BIGINT NOT NULL,"
         " refs TEXT, data TEXT NOT NULL, PRIMARY KEY (call, start))",
         f"CREATE TABLE trio_agents_posts (call {id_type} NOT NULL, topic TEXT NOT NULL,"
         " number BIGINT NOT NULL, data TEXT NOT NULL, PRIMARY KEY (call, topic, number))",
         f"CREATE TABLE trio_agents_values (id BIGINT PRIMARY KEY, data {blob_type} NOT NULL)",
-        # `holder` is the id of a call or a turn. A use is `stale` only inside a transaction.
-        f"CREATE TABLE trio_agents_uses (holder {id_type} NOT NULL, value BIGINT NOT NULL,"
-        " stale BIGINT NOT NULL, PRIMARY KEY (holder, value))",
+        # `holder` is the id of a turn, or of a call if `conversation` is empty. A use is `stale`
+        # only inside a transaction.
+        f"CREATE TABLE trio_agents_uses (conversation {id_type} NOT NULL,"
+        f" holder {id_type} NOT NULL, value BIGINT NOT NULL, stale BIGINT NOT NULL,"
+        " PRIMARY KEY (conversation, holder, value))",
         "CREATE INDEX trio_agents_uses_by_value ON trio_agents_uses (value)",
         "CREATE INDEX trio_agents_stale_uses ON trio_agents_uses (stale) WHERE stale = 1",
     ]

@@ -5,7 +5,7 @@ import sqlite3
 import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Unpack
@@ -13,7 +13,7 @@ from typing import Unpack
 from ..._vocabulary.errors import DefinitionError, FormatError, StoreError
 from .._options import StoreOptions
 from . import file_locks
-from .driver import Driver, Refused, Row, Statement, Unavailable, Work
+from .driver import Driver, KeepTrying, Refused, Row, Statement, Unavailable, Work
 from .packing import new_id
 from .schema import FORMAT_VERSION, check_version, tables
 from .store import READERS, SQLStore
@@ -22,11 +22,11 @@ _APPLICATION_ID = int.from_bytes(b"TrAg")
 # A large turn is cheaper in larger pages. Past this size, each small write pays for that.
 _PAGE_BYTES = 8192
 _BUSY_SECONDS = 0.25
-_OLDEST_SQLITE = (3, 33)
+_OLDEST_SQLITE = (3, 27)
 
 _drivers: "weakref.WeakSet[_SQLite]" = weakref.WeakSet()
 _forking = threading.Lock()
-_paused = ExitStack()
+_paused: list[ExitStack] = []
 
 
 class SQLiteStore(SQLStore):
@@ -42,18 +42,18 @@ class SQLiteStore(SQLStore):
         if os.fspath(path) in ("", ":memory:"):
             raise DefinitionError("SQLiteStore needs a file; MemoryStore keeps things in memory")
         if sqlite3.sqlite_version_info < _OLDEST_SQLITE:
-            raise DefinitionError(f"SQLiteStore needs SQLite 3.33, not {sqlite3.sqlite_version}")
+            raise DefinitionError(f"SQLiteStore needs SQLite 3.27, not {sqlite3.sqlite_version}")
         self.path = Path(path).expanduser().absolute()
 
     def __repr__(self) -> str:
         return f"SQLiteStore({str(self.path)!r})"
 
-    def _driver(self) -> Driver:
+    def _driver(self, holds_something: Callable[[], bool]) -> Driver:
         return _SQLite(self.path)
 
     async def backup(self, path: str | os.PathLike[str]) -> None:
         """Copy the store, as it is at one moment, to a new file. Calls go on meanwhile."""
-        await self._read(_SQLite.backup, Path(path))
+        await self._read(_SQLite.backup, Path(path), is_long=True)
 
 
 def _code(error: sqlite3.Error) -> int:
@@ -68,14 +68,21 @@ def _connect(path: Path, mode: str, timeout: float) -> sqlite3.Connection:
 
 
 @cache
-def _sql(columns: str, sql: str) -> str:
-    names = ", ".join(f"? AS {column.split()[0]}" for column in columns.split(","))
-    return sql.format(rows=f"(SELECT {names}) AS r")
+def _sql(statement: Statement) -> tuple[str, list[int]]:
+    """With the column that each `?` stands for."""
+    columns: list[int] = []
+
+    def parameter(at: int, kind: str) -> str:
+        columns.append(at)
+        return "?"
+
+    return statement.with_parameters(parameter), columns
 
 
 def _run(connection: sqlite3.Connection, work: Work) -> list[list[Row]]:
-    def run(statement: Statement, rows: Collection[Row]) -> list[Row]:
-        sql = _sql(statement.columns, statement.sql)
+    def run(statement: Statement, given: Collection[Row]) -> list[Row]:
+        sql, columns = _sql(statement)
+        rows = [[row[at] for at in columns] for row in given]
         if statement.is_query:
             return [found for row in rows for found in connection.execute(sql, row)]
         if connection.executemany(sql, rows).rowcount < len(rows) and statement.guard:
@@ -101,10 +108,13 @@ class _Slot:
 class _SQLite:
     """An owner lives for as long as it holds a lock on its file in the folder `PATH-owners`."""
 
+    is_migrating = False
+
     def __init__(self, path: Path) -> None:
         self.owner = new_id()
         self._path = self._owners = path
-        self._writer, *self._readers = self._slots = [_Slot() for _ in range(1 + READERS)]
+        self._slots = [_Slot() for _ in range(2 + READERS)]
+        self._writer, self._copier, *self._readers = self._slots
         self._presence: file_locks.Presence | None = None
         self._flushes: bool | None = None
         self._closed = False
@@ -124,7 +134,9 @@ class _SQLite:
                 f"{self._path}: {error}{hint}"
             ) from error
         except OSError as error:
-            raise StoreError(f"cannot open {self._path}: {error.strerror}") from error
+            raise StoreError(
+                f"cannot open {error.filename or self._path}: {error.strerror}"
+            ) from error
 
     def _version(self, connection: sqlite3.Connection) -> int:
         """It is 0 for a new file."""
@@ -145,12 +157,13 @@ class _SQLite:
             file_locks.create_private(self._path)
         with ExitStack() as on_error:
             connection = on_error.enter_context(closing(_connect(self._path, "rw", _BUSY_SECONDS)))
+            on_error.callback(setattr, self, "is_migrating", False)
             version = self._version(connection)
             connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")  # An old file keeps its own.
             connection.execute("PRAGMA journal_mode = WAL")
-            connection.execute("PRAGMA cache_spill = OFF")  # Or a large write puts pages out twice.
             if version != FORMAT_VERSION:
                 self._make_tables(connection)
+            connection.execute("PRAGMA cache_spill = OFF")  # Or a large write puts pages out twice.
             self._version(connection)  # A backup has its -wal and -shm files only after a read.
             self._presence = self._presence or file_locks.Presence(
                 self._path, self._owners / str(self.owner)
@@ -168,18 +181,22 @@ class _SQLite:
             for statement in tables(id_type="TEXT", blob_type="BLOB"):
                 connection.execute(statement)
             if version == 1:
-                from . import migration
-
-                connection.execute("PRAGMA cache_spill = ON")
-                migration.from_format_1(
-                    lambda sql, *parameter: connection.execute(sql, parameter).fetchall(),
-                    lambda work: _run(connection, work),
-                    old_worker_is_live=any(map(_is_held_by_0_2, self._owners.glob("*"))),
-                )
+                self._migrate(connection)
             connection.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
             connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
 
-    def transact(self, work: Work, flush: bool, closing: Callable[[], bool]) -> list[list[Row]]:
+    def _migrate(self, connection: sqlite3.Connection) -> None:
+        from . import migration
+
+        if any(map(_is_held_by_0_2, self._owners.glob("*"))):
+            raise migration.old_worker_is_live()
+        self.is_migrating = True
+        migration.from_format_1(
+            lambda sql, *parameter: connection.execute(sql, parameter).fetchall(),
+            lambda work: _run(connection, work),
+        )
+
+    def transact(self, work: Work, flush: bool, keep_trying: KeepTrying) -> list[list[Row]]:
         with self._explained(), self._writer.lock:
             connection = self._writer.connection = self._writer.connection or self._open()
             if flush is not self._flushes:
@@ -194,8 +211,7 @@ class _SQLite:
                     return _run(connection, work)
 
     @contextmanager
-    def _reader(self) -> Iterator[sqlite3.Connection]:
-        slot = next((it for it in self._readers if not it.lock.locked()), self._readers[0])
+    def _reader(self, slot: _Slot) -> Iterator[sqlite3.Connection]:
         with self._explained(), slot.lock:
             if self._closed:
                 raise StoreError("the store is closed")
@@ -203,27 +219,28 @@ class _SQLite:
             yield slot.connection
 
     def read(self, work: Work) -> list[list[Row]]:
-        with self._reader() as connection, connection:
+        slot = next((it for it in self._readers if not it.lock.locked()), self._readers[0])
+        with self._reader(slot) as connection, connection:
             connection.execute("BEGIN")
             return _run(connection, work)
 
     def backup(self, target: Path) -> None:
         target = target.expanduser()
-        with self._reader() as connection:
-            if not file_locks.create_private(target):
+        # It gets its name last, so that a crash leaves nothing that looks like a backup.
+        unfinished = target.with_name(f"{target.name}.{new_id()}.partial")
+        with self._reader(self._copier) as connection:
+            if target.exists():
                 raise StoreError(f"{target} exists already; name a new file for the backup")
+            file_locks.create_private(unfinished)
             try:
-                connection.execute("VACUUM INTO ?", [str(target)])
-            except BaseException:
-                target.unlink()
-                raise
+                connection.execute("VACUUM INTO ?", [str(unfinished)])
+                unfinished.rename(target)
+            finally:
+                unfinished.unlink(missing_ok=True)
 
     def alive(self, owners: Collection[int]) -> set[int]:
         with self._explained():
             return {it for it in owners if file_locks.is_held(self._owners / str(it))}
-
-    def heartbeat(self) -> None:
-        """The lock on its file shows that an owner lives."""
 
     def forget_dead_owners(self) -> None:
         file_locks.delete_unheld(self._owners)
@@ -240,18 +257,19 @@ class _SQLite:
     def disown(self) -> None:
         """In a forked child, which must not keep its parent's owner alive."""
         if self._presence is not None:
-            self._presence.close()
+            self._presence.disown()
         self._presence, self._closed = None, True
 
     def close(self) -> None:
         self._closed = True
-        if self._presence is not None:
-            self._presence.let_sqlite_clean_up()
-        with self.disconnected():
+        with ExitStack() as held:
+            for slot in self._slots:
+                held.enter_context(slot.lock)
             if self._presence is not None:
-                with suppress(OSError):
-                    (self._owners / str(self.owner)).unlink()
-            self.disown()
+                held.enter_context(self._presence.leaving())
+            for slot in self._slots:
+                slot.close()
+            self._presence = None
 
 
 def _is_held_by_0_2(file: Path) -> bool:
@@ -268,19 +286,23 @@ def _is_held_by_0_2(file: Path) -> bool:
 
 
 def _before_fork() -> None:
-    _paused.enter_context(_forking)
+    (paused := ExitStack()).enter_context(_forking)
+    _paused.append(paused)
     for driver in list(_drivers):
-        _paused.enter_context(driver.disconnected())
+        paused.enter_context(driver.disconnected())
+
+
+def _after_fork() -> None:
+    _paused.pop().close()
 
 
 def _in_child() -> None:
     for driver in list(_drivers):
         driver.disown()
     _drivers.clear()
-    _paused.close()
+    file_locks.forget_parents_marks()
+    _after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_before_fork, after_in_parent=_paused.close, after_in_child=_in_child
-    )
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_in_child)

@@ -1,4 +1,4 @@
-"""Every statement that the stores run, in the order in which a transaction runs them."""
+"""The statements that both databases run, in the order in which a transaction runs them."""
 
 from .driver import Statement
 
@@ -6,270 +6,244 @@ _HEADER = (
     "id text, agent text, conversation text, state text, updated float8, expires float8,"
     " due float8, has_effects bigint, token text, owner bigint"
 )
-_HEADER_NAMES = [column.split()[0] for column in _HEADER.split(",")]
-_INSERT_HEADER = (
-    f"INSERT INTO trio_agents_headers SELECT {', '.join(_HEADER_NAMES)} FROM {{rows}} WHERE true"
-)
-_HEADER_COLUMNS = ", ".join(f"h.{name}" for name in _HEADER_NAMES)
-
-
-def _set_header(source: str) -> str:
-    return "SET " + ", ".join(f"{name} = {source}.{name}" for name in _HEADER_NAMES[1:])
-
+_NAMES = [column.split()[0] for column in _HEADER.split(",")]
+_INSERT_HEADER = f"INSERT INTO trio_agents_headers VALUES ({', '.join(f':{it}' for it in _NAMES)})"
+_SET_HEADER = "SET " + ", ".join(f"{name} = :{name}" for name in _NAMES[1:])
+_SELECT_HEADERS = f"SELECT {', '.join(_NAMES)} FROM trio_agents_headers"
 
 # Locks and claims.
 
+# An upsert would lock the row of a conversation that is held, and deadlock with its holder.
 LOCK = Statement(
     "id text, owner bigint, token text",
-    "INSERT INTO trio_agents_conversations (id, owner, token) SELECT * FROM {rows} WHERE true"
-    " ON CONFLICT (id) DO UPDATE SET owner = excluded.owner, token = excluded.token"
+    "INSERT INTO trio_agents_conversations (id, owner, token) SELECT :id, :owner, :token WHERE"
+    " NOT EXISTS (SELECT 1 FROM trio_agents_conversations WHERE id = :id AND token IS NOT NULL)"
+    " ON CONFLICT (id) DO UPDATE SET owner = :owner, token = :token"
     " WHERE trio_agents_conversations.token IS NULL",
 )
 TAKE_LOCK = Statement(
     "id text, owner bigint, token text, seen text",
-    "UPDATE trio_agents_conversations AS c SET owner = r.owner, token = r.token FROM {rows}"
-    " WHERE c.id = r.id AND c.token = r.seen",
+    "UPDATE trio_agents_conversations SET owner = :owner, token = :token"
+    " WHERE id = :id AND token = :seen",
 )
 HOLD_LOCK = Statement(
     "id text, token text",
-    "UPDATE trio_agents_conversations AS c SET token = r.token FROM {rows}"
-    " WHERE c.id = r.id AND c.token = r.token",
+    "UPDATE trio_agents_conversations SET token = :token WHERE id = :id AND token = :token",
     guard=True,
 )
 CLAIM_NEW = Statement(_HEADER, f"{_INSERT_HEADER} ON CONFLICT DO NOTHING")
 CLAIM = Statement(
     "id text, owner bigint, token text, seen text, updated float8",
-    "UPDATE trio_agents_headers AS h SET owner = r.owner, token = r.token FROM {rows}"
-    " WHERE h.id = r.id AND h.token = r.seen AND h.updated = r.updated",
+    "UPDATE trio_agents_headers SET owner = :owner, token = :token"
+    " WHERE id = :id AND token = :seen AND updated = :updated",
 )
 
 # Headers. `held` is the token of the lease that writes.
 
 CREATE_CALL = Statement(
     _HEADER,
-    f"{_INSERT_HEADER} ON CONFLICT (id) DO UPDATE {_set_header('excluded')}"
-    " WHERE trio_agents_headers.token = excluded.token",
+    f"{_INSERT_HEADER} ON CONFLICT (id) DO UPDATE {_SET_HEADER}"
+    " WHERE trio_agents_headers.token = :token",
     guard=True,
 )
 UPDATE_CALL = Statement(
     f"{_HEADER}, held text",
-    f"UPDATE trio_agents_headers AS h {_set_header('r')} FROM {{rows}}"
-    " WHERE h.id = r.id AND h.token = r.held",
+    f"UPDATE trio_agents_headers {_SET_HEADER} WHERE id = :id AND token = :held",
     guard=True,
 )
 DELETE_CALL = Statement(
     "id text, held text",
-    "DELETE FROM trio_agents_headers WHERE (id, token) IN (SELECT id, held FROM {rows})",
+    "DELETE FROM trio_agents_headers WHERE id = :id AND token = :held",
     guard=True,
 )
 RELEASE_CALL = Statement(
     "id text, token text, held text",
-    "UPDATE trio_agents_headers AS h SET owner = NULL, token = r.token FROM {rows}"
-    " WHERE h.id = r.id AND h.token = r.held",
+    "UPDATE trio_agents_headers SET owner = NULL, token = :token WHERE id = :id AND token = :held",
 )
 # The next two change a call that no lease has. `token` is new, and marks those that they reached.
 PUT_CALL = Statement(
     _HEADER,
-    f"{_INSERT_HEADER} ON CONFLICT (id) DO UPDATE {_set_header('excluded')}"
+    f"{_INSERT_HEADER} ON CONFLICT (id) DO UPDATE {_SET_HEADER}"
     " WHERE trio_agents_headers.owner IS NULL",
 )
 CHANGE_CALL = Statement(
     f"{_HEADER}, seen text",
-    f"UPDATE trio_agents_headers AS h {_set_header('r')} FROM {{rows}}"
-    " WHERE h.id = r.id AND h.token = r.seen AND h.updated = r.updated",
+    f"UPDATE trio_agents_headers {_SET_HEADER}"
+    " WHERE id = :id AND token = :seen AND updated = :updated",
 )
 PRUNE_CALL = Statement(
-    "id text, token text",
-    "DELETE FROM trio_agents_headers WHERE (id, token) IN (SELECT id, token FROM {rows})",
+    "id text, token text", "DELETE FROM trio_agents_headers WHERE id = :id AND token = :token"
 )
 
 # What goes. Uses are marked first, and the values that nothing else uses are deleted last.
 
-# With the call's token, or with none for a call that has gone.
-_REACHED = (
-    "SELECT r.id FROM {rows} LEFT JOIN trio_agents_headers AS h ON h.id = r.id"
-    " WHERE coalesce(h.token, '') = r.token"
+# The call has this token, or has gone and the token is empty.
+_REACHED = "coalesce((SELECT token FROM trio_agents_headers WHERE id = :id), '') = :token"
+_MARK_STALE = "UPDATE trio_agents_uses SET stale = 1 WHERE conversation ="
+# Ids have no index, as the turn that is wanted is nearly always among the newest.
+_THE_TURN = (
+    "conversation = :conversation AND number = (SELECT number FROM trio_agents_history"
+    " WHERE conversation = :conversation AND id = :id ORDER BY number DESC LIMIT 1)"
 )
 STALE_USES = Statement(
-    "id text", "UPDATE trio_agents_uses SET stale = 1 WHERE holder IN (SELECT id FROM {rows})"
+    "conversation text, holder text", f"{_MARK_STALE} :conversation AND holder = :holder"
 )
 STALE_USES_IF_REACHED = Statement(
-    "id text, token text", f"UPDATE trio_agents_uses SET stale = 1 WHERE holder IN ({_REACHED})"
+    "id text, token text", f"{_MARK_STALE} '' AND holder = :id AND {_REACHED}"
 )
-STALE_USES_OF_TURNS = Statement(
-    "id text",
-    "UPDATE trio_agents_uses SET stale = 1 WHERE holder IN (SELECT t.id FROM {rows}"
-    " JOIN trio_agents_history AS t ON t.conversation = r.id WHERE t.refs IS NOT NULL)",
-)
+STALE_USES_OF_TURNS = Statement("id text", f"{_MARK_STALE} :id")
 DROP_FACTS = Statement(
-    "id text", "DELETE FROM trio_agents_facts WHERE call IN (SELECT id FROM {rows})"
+    "id text, start bigint", "DELETE FROM trio_agents_facts WHERE call = :id AND start >= :start"
 )
+DROP_POSTS = Statement("id text", "DELETE FROM trio_agents_posts WHERE call = :id")
 DROP_FACTS_IF_REACHED = Statement(
-    "id text, token text", f"DELETE FROM trio_agents_facts WHERE call IN ({_REACHED})"
+    "id text, token text", f"DELETE FROM trio_agents_facts WHERE call = :id AND {_REACHED}"
 )
 DROP_POSTS_IF_REACHED = Statement(
-    "id text, token text", f"DELETE FROM trio_agents_posts WHERE call IN ({_REACHED})"
+    "id text, token text", f"DELETE FROM trio_agents_posts WHERE call = :id AND {_REACHED}"
 )
 DROP_TURN = Statement(
-    "conversation text, id text",
-    "DELETE FROM trio_agents_history WHERE (conversation, id) IN (SELECT * FROM {rows})",
+    "conversation text, id text", f"DELETE FROM trio_agents_history WHERE {_THE_TURN}"
 )
-DROP_TURNS = Statement(
-    "id text", "DELETE FROM trio_agents_history WHERE conversation IN (SELECT id FROM {rows})"
-)
+DROP_TURNS = Statement("id text", "DELETE FROM trio_agents_history WHERE conversation = :id")
 RESET_CONVERSATION = Statement(
     "id text, keeps_title bigint",
-    "UPDATE trio_agents_conversations AS c SET turns = 0, length = 0,"
-    " title = CASE WHEN r.keeps_title = 1 THEN c.title END FROM {rows} WHERE c.id = r.id",
+    "UPDATE trio_agents_conversations SET turns = 0, length = 0,"
+    " title = CASE WHEN :keeps_title = 1 THEN title END WHERE id = :id",
 )
 
 # What comes.
 
 ADD_FACTS = Statement(
     "call text, start bigint, refs text, data text",
-    "INSERT INTO trio_agents_facts SELECT * FROM {rows} WHERE true"
+    "INSERT INTO trio_agents_facts VALUES (:call, :start, :refs, :data)"
     " ON CONFLICT (call, start) DO UPDATE SET refs = excluded.refs, data = excluded.data",
 )
 PUT_FACTS = Statement(
-    "call text, token text, refs text, data text",
-    "INSERT INTO trio_agents_facts SELECT r.call, 0, r.refs, r.data FROM {rows}"
-    " JOIN trio_agents_headers AS h ON h.id = r.call AND h.token = r.token",
+    "id text, token text, refs text, data text",
+    f"INSERT INTO trio_agents_facts SELECT :id, 0, :refs, :data WHERE {_REACHED}",
 )
 COUNT_TURNS = Statement(
     "id text, turns bigint, length bigint, updated float8",
-    "INSERT INTO trio_agents_conversations (id, turns, length, updated) SELECT * FROM {rows}"
-    " WHERE true ON CONFLICT (id) DO UPDATE SET updated = excluded.updated,"
-    " turns = trio_agents_conversations.turns + excluded.turns,"
-    " length = trio_agents_conversations.length + excluded.length",
+    "INSERT INTO trio_agents_conversations (id, turns, length, updated)"
+    " VALUES (:id, :turns, :length, :updated) ON CONFLICT (id) DO UPDATE SET updated = :updated,"
+    " turns = trio_agents_conversations.turns + :turns,"
+    " length = trio_agents_conversations.length + :length",
 )
 # `later` counts the turns that this transaction appends after it.
 ADD_TURN = Statement(
     "conversation text, later bigint, id text, has_system bigint, refs text, data text",
-    "INSERT INTO trio_agents_history"
-    " SELECT r.conversation, c.turns - r.later, r.id, r.has_system, r.refs, r.data FROM {rows}"
-    " JOIN trio_agents_conversations AS c ON c.id = r.conversation",
+    "INSERT INTO trio_agents_history SELECT id, turns - :later, :id, :has_system, :refs, :data"
+    " FROM trio_agents_conversations WHERE id = :conversation",
 )
 REWRITE_TURN = Statement(
-    "conversation text, id text, refs text, data text",
-    "UPDATE trio_agents_history AS t SET refs = r.refs, data = r.data FROM {rows}"
-    " WHERE t.conversation = r.conversation AND t.id = r.id",
+    "conversation text, id text, has_system bigint, refs text, data text",
+    "UPDATE trio_agents_history SET has_system = :has_system, refs = :refs, data = :data"
+    f" WHERE {_THE_TURN}",
 )
 ADD_VALUE = Statement(
     "id bigint, data bytea",
-    "INSERT INTO trio_agents_values SELECT * FROM {rows} WHERE true ON CONFLICT DO NOTHING",
+    "INSERT INTO trio_agents_values VALUES (:id, :data) ON CONFLICT DO NOTHING",
 )
+_ON_USE = "ON CONFLICT (conversation, holder, value) DO UPDATE SET stale ="
 ADD_USE = Statement(
-    "holder text, value bigint",
-    "INSERT INTO trio_agents_uses SELECT holder, value, 0 FROM {rows} WHERE true"
-    " ON CONFLICT (holder, value) DO UPDATE SET stale = 0",
+    "conversation text, holder text, value bigint",
+    f"INSERT INTO trio_agents_uses VALUES (:conversation, :holder, :value, 0) {_ON_USE} 0",
 )
-ADD_USE_OF_TURN = Statement(
+# These two are for writes that may find nothing to change. Their values must then go again.
+ADD_USE_IF_REWRITTEN = Statement(
     "conversation text, id text, value bigint",
-    "INSERT INTO trio_agents_uses SELECT r.id, r.value, 0 FROM {rows} JOIN trio_agents_history AS t"
-    " ON t.conversation = r.conversation AND t.id = r.id WHERE true"
-    " ON CONFLICT (holder, value) DO UPDATE SET stale = 0",
+    "INSERT INTO trio_agents_uses VALUES (:conversation, :id, :value,"
+    f" (SELECT 1 - count(*) FROM trio_agents_history WHERE {_THE_TURN})) {_ON_USE} excluded.stale",
+)
+ADD_USE_IF_REACHED = Statement(
+    "id text, token text, value bigint",
+    f"INSERT INTO trio_agents_uses VALUES ('', :id, :value, CASE WHEN {_REACHED} THEN 0 ELSE 1 END)"
+    f" {_ON_USE} trio_agents_uses.stale * excluded.stale",
 )
 ADD_POST = Statement(
     "call text, topic text, number bigint, data text",
-    "INSERT INTO trio_agents_posts SELECT r.* FROM {rows}"
-    " JOIN trio_agents_headers AS h ON h.id = r.call WHERE true ON CONFLICT DO NOTHING",
+    "INSERT INTO trio_agents_posts SELECT id, :topic, :number, :data FROM trio_agents_headers"
+    " WHERE id = :call ON CONFLICT DO NOTHING",
 )
 SET_TITLE = Statement(
     "id text, title text, updated float8",
-    "INSERT INTO trio_agents_conversations (id, title, updated) SELECT * FROM {rows} WHERE true"
-    " ON CONFLICT (id) DO UPDATE SET title = excluded.title",
+    "INSERT INTO trio_agents_conversations (id, title, updated) VALUES (:id, :title, :updated)"
+    " ON CONFLICT (id) DO UPDATE SET title = :title, updated = CASE"
+    " trio_agents_conversations.updated WHEN 0 THEN :updated"
+    " ELSE trio_agents_conversations.updated END",
 )
 
 # Tidying up.
 
 DROP_UNUSED_VALUES = Statement(
-    "stale bigint",
-    "DELETE FROM trio_agents_values WHERE id IN (SELECT u.value FROM {rows}, trio_agents_uses AS u"
-    " WHERE u.stale = 1 AND NOT EXISTS"
-    " (SELECT 1 FROM trio_agents_uses WHERE value = u.value AND stale = 0))",
+    "",
+    "DELETE FROM trio_agents_values WHERE id IN (SELECT value FROM trio_agents_uses AS u"
+    " WHERE stale = 1 AND (SELECT min(stale) FROM trio_agents_uses WHERE value = u.value) = 1)",
 )
-DROP_STALE_USES = Statement(
-    "stale bigint",
-    "DELETE FROM trio_agents_uses WHERE stale = 1 AND EXISTS (SELECT 1 FROM {rows})",
-)
+DROP_STALE_USES = Statement("", "DELETE FROM trio_agents_uses WHERE stale = 1")
 UNLOCK = Statement(
     "id text, token text",
-    "UPDATE trio_agents_conversations AS c SET owner = NULL, token = NULL FROM {rows}"
-    " WHERE c.id = r.id AND c.token = r.token",
+    "UPDATE trio_agents_conversations SET owner = NULL, token = NULL"
+    " WHERE id = :id AND token = :token",
 )
 DROP_EMPTY_CONVERSATION = Statement(
     "id text",
-    "DELETE FROM trio_agents_conversations WHERE id IN (SELECT id FROM {rows})"
-    " AND turns = 0 AND title IS NULL AND token IS NULL",
+    "DELETE FROM trio_agents_conversations"
+    " WHERE id = :id AND turns = 0 AND title IS NULL AND token IS NULL",
 )
 
-# Queries. Each row begins with the id that it answers for.
+# Queries. Those that a write may hold give rows that begin with the id that they answer for.
 
-_NEWEST = "FROM {rows} JOIN trio_agents_conversations AS c ON c.id = r.id"
-_TURN = "r.id, c.token, c.owner, c.turns, c.length, t.number, t.id, t.refs, t.data"
-# A conversation and its `last` turns, if `token` holds it or is empty. A row with no turn is the
-# conversation alone.
+_TURN = "SELECT c.id, c.token, c.owner, c.turns, c.length, t.number, t.id, t.refs, t.data"
+_NEWEST = "t.conversation = :id AND t.number > c.turns - :last"
+# `+ 0` leaves the index of such turns as the only one that helps.
+_OLDER_WITH_SYSTEM = "t.conversation = :id AND t.has_system = 1 AND t.number + 0 <= c.turns - :last"
+# A conversation, with its turns if `token` holds it or is empty. It has a row even with no turn.
 READ_TURNS = Statement(
     "id text, last bigint, token text",
-    f"SELECT {_TURN} {_NEWEST} LEFT JOIN trio_agents_history AS t ON t.conversation = r.id"
-    " AND t.number > c.turns - r.last AND r.token IN ('', c.token)",
+    f"{_TURN} FROM trio_agents_conversations AS c LEFT JOIN trio_agents_history AS t"
+    f" ON {_NEWEST} AND :token IN ('', c.token) WHERE c.id = :id UNION ALL"
+    f" {_TURN} FROM trio_agents_conversations AS c JOIN trio_agents_history AS t"
+    f" ON {_OLDER_WITH_SYSTEM} AND :token IN ('', c.token) WHERE c.id = :id",
 )
-READ_SYSTEM_TURNS = Statement(
-    "id text, below bigint",
-    "SELECT r.id, t.number, t.id, t.refs, t.data FROM {rows} JOIN trio_agents_history AS t"
-    " ON t.conversation = r.id AND t.has_system = 1 AND t.number <= r.below",
+_USED = "SELECT u.value, (SELECT data FROM trio_agents_values WHERE id = u.value)"
+READ_VALUES_OF_TURNS = Statement(
+    "id text, last bigint",
+    " UNION ALL ".join(
+        f"{_USED} FROM trio_agents_conversations AS c CROSS JOIN trio_agents_history AS t"
+        f" CROSS JOIN trio_agents_uses AS u WHERE c.id = :id AND {turns} AND t.refs IS NOT NULL"
+        " AND u.conversation = :id AND u.holder = t.id"
+        for turns in (_NEWEST, _OLDER_WITH_SYSTEM)
+    ),
+    gives_values=True,
 )
-READ_VALUES = Statement(
-    "id bigint", "SELECT v.id, v.data FROM {rows} JOIN trio_agents_values AS v ON v.id = r.id"
-)
-READ_HEADERS = Statement(
+READ_VALUES_OF_CALL = Statement(
     "id text",
-    f"SELECT {_HEADER_COLUMNS} FROM {{rows}} JOIN trio_agents_headers AS h ON h.id = r.id",
+    f"{_USED} FROM trio_agents_uses AS u WHERE conversation = '' AND holder = :id",
+    gives_values=True,
 )
+READ_HEADERS = Statement("id text", f"{_SELECT_HEADERS} WHERE id = :id")
 READ_FACTS = Statement(
-    "id text",
-    "SELECT f.call, f.start, f.refs, f.data FROM {rows} JOIN trio_agents_facts AS f"
-    " ON f.call = r.id",
+    "id text", "SELECT call, start, refs, data FROM trio_agents_facts WHERE call = :id"
 )
 READ_POSTS = Statement(
     "id text, topic text, seen bigint",
-    "SELECT p.call, p.number, p.data FROM {rows} JOIN trio_agents_posts AS p"
-    " ON p.call = r.id AND p.topic = r.topic AND p.number > r.seen",
+    "SELECT call, number, data FROM trio_agents_posts"
+    " WHERE call = :id AND topic = :topic AND number > :seen",
 )
-HEADERS_OF_CONVERSATION = Statement(
-    "id text",
-    f"SELECT {_HEADER_COLUMNS} FROM {{rows}} JOIN trio_agents_headers AS h"
-    " ON h.conversation = r.id",
+HEADERS_OF_CONVERSATION = Statement("id text", f"{_SELECT_HEADERS} WHERE conversation = :id")
+HEADERS_DUE = Statement("due float8", f"{_SELECT_HEADERS} WHERE due <= :due")
+HEADERS_IN_STATE = Statement(
+    "state text, most bigint",
+    f"{_SELECT_HEADERS} WHERE state = :state ORDER BY updated DESC LIMIT :most",
 )
-HEADERS_DUE = Statement(
-    "state text, due float8",
-    f"SELECT {_HEADER_COLUMNS} FROM {{rows}} JOIN trio_agents_headers AS h"
-    " ON h.state = r.state AND h.due <= r.due",
-)
-
-
-def headers_in_state(limit: int | None) -> Statement:
-    """The newest `limit` of them."""
-    newest = "" if limit is None else f" ORDER BY h.updated DESC LIMIT {int(limit)}"
-    return Statement(
-        "state text",
-        f"SELECT {_HEADER_COLUMNS} FROM {{rows}} JOIN trio_agents_headers AS h"
-        f" ON h.state = r.state{newest}",
-    )
-
-
-PRUNE_ROWS = 2000
 HEADERS_EXPIRED = Statement(
     "state text, now float8",
-    "SELECT h.id, h.token FROM {rows} JOIN trio_agents_headers AS h"
-    f" ON h.state = r.state AND h.expires <= r.now LIMIT {PRUNE_ROWS}",
+    f"{_SELECT_HEADERS} WHERE state = :state AND expires <= :now ORDER BY expires LIMIT 500",
 )
-
-
-def conversations_between(limit: int | None) -> Statement:
-    return Statement(
-        "low text, high text",
-        "SELECT c.id, c.title, c.updated FROM {rows} JOIN trio_agents_conversations AS c"
-        " ON c.id >= r.low AND c.id < r.high WHERE c.length > 0 OR c.title IS NOT NULL"
-        " ORDER BY c.updated DESC" + ("" if limit is None else f" LIMIT {int(limit)}"),
-    )
+CONVERSATIONS = Statement(
+    "low text, high text, most bigint",
+    "SELECT id, title, updated FROM trio_agents_conversations WHERE id >= :low AND id < :high"
+    " AND (length > 0 OR title IS NOT NULL) ORDER BY updated DESC LIMIT :most",
+)

@@ -1,21 +1,25 @@
 """`DurableStore` on SQL."""
 
+import math
 import os
 import threading
 import time
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack, get_args
 
 import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
+from ..._per_run import PerRun
 from ..._vocabulary.errors import ClaimLostError, StoreError, UsageError
 from ..._vocabulary.json import dumps, loads, mend_surrogates
 from ..._vocabulary.messages import Message
 from .._options import StoreOptions, with_defaults
 from .._protocol import (
+    OPEN_STATES,
     CallHeader,
     CallState,
     Change,
@@ -29,8 +33,8 @@ from .._protocol import (
 )
 from . import reads
 from . import statements as sql
-from .driver import Driver, Row, Statement, Unavailable
-from .packing import Packer
+from .driver import Driver, Row, Unavailable
+from .packing import NEVER, Large, Packer
 from .writer import RETRY_SECONDS, Writer
 from .writes import Write, header_row
 
@@ -44,13 +48,19 @@ _PRUNE_SECONDS = 60.0
 _TURNS_READ_WITH_LOCK = 64
 _DECODED_ON_THE_LOOP = 65_536  # Characters, which take less than a millisecond.
 
-_readers = trio.lowlevel.RunVar[trio.CapacityLimiter]("trio_agents.readers")
+# For opening and closing, which any Trio thread may do.
+_guard = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_guard._at_fork_reinit)  # type: ignore[attr-defined]
+
+
+def _is_storable(value: str) -> bool:
+    return isinstance(value, str) and "\0" not in value and mend_surrogates(value) == value
 
 
 def check_id(value: str, what: str = "conversation's id") -> str:
     """Refuse on both databases what PostgreSQL cannot store or index."""
-    encoded = value.encode(errors="replace") if isinstance(value, str) else b""
-    if not 0 < len(encoded) <= MAX_ID_BYTES or b"\0" in encoded or encoded.decode() != value:
+    if not (_is_storable(value) and 0 < len(value.encode()) <= MAX_ID_BYTES):
         raise UsageError(
             f"a {what} must be 1 to {MAX_ID_BYTES} bytes of valid text with no NUL, "
             f"not {value!r:.80}"
@@ -58,39 +68,52 @@ def check_id(value: str, what: str = "conversation's id") -> str:
     return value
 
 
+def _at_most(limit: int | None) -> int:
+    return reads.ALL if limit is None else max(min(limit, reads.ALL), 0)
+
+
 def _prune(driver: Driver) -> Write | None:
-    now, write = time.time(), Write()
-    states = [(state, now) for state in ("committed", "undone", "nested", "rewindable")]
-    for id, token in reads.query(driver, sql.HEADERS_EXPIRED, states):
-        write.add(sql.PRUNE_CALL, id, token)
-        write.empty_call(id, "")
+    write = Write()
+    states = [(it, time.time()) for it in get_args(CallState) if it not in OPEN_STATES]
+    for header in reads.headers(driver, sql.HEADERS_EXPIRED, states):
+        if not header.live:
+            write.add(sql.PRUNE_CALL, header.id, header.token)
+            write.empty_call(header.id, "")
     return write if write.rows else None
 
 
 class _Database:
     """A store from its opening to its closing, in one process. Its leases end with it."""
 
-    def __init__(self, driver: Driver) -> None:
-        self.driver, self.process, self.is_ready = driver, os.getpid(), False
-        self._prune_at = time.monotonic() + _PRUNE_SECONDS
+    def __init__(self, store: "SQLStore") -> None:
         self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
-        self.writer = Writer(driver, self._on_idle)
+        self.driver = store._driver(partial(bool, self.leases))
+        self.process, self.is_ready = os.getpid(), False
+        self.readers = PerRun(lambda: trio.CapacityLimiter(READERS))
+        self._prune_at = time.monotonic() + _PRUNE_SECONDS
+        self.writer = Writer(self.driver, self._on_idle)
+        self.close = weakref.finalize(store, self._close)
 
     def _on_idle(self) -> None:
-        if self.leases:
-            self.driver.heartbeat()
         if self.is_ready and time.monotonic() > self._prune_at:
             self._prune_at = time.monotonic() + _PRUNE_SECONDS
             self.driver.forget_dead_owners()
             if write := _prune(self.driver):
                 self.writer.write_in_background(write, flush=False)
-                self._prune_at = time.monotonic() + 1  # There may be more.
+                self._prune_at = time.monotonic() + 0.2  # There may be more.
 
-    def close(self) -> None:
+    def _close(self) -> None:
         if self.process == os.getpid():
             self.writer.close()
             if not threading.main_thread().is_alive():  # Python is exiting, and would not wait.
                 self.writer.join(_CLOSE_SECONDS)
+
+
+async def _close(database: _Database | None) -> None:
+    if database is not None and database.process == os.getpid():
+        database.close()
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(database.writer.join, _CLOSE_SECONDS)
 
 
 class _Tenure:
@@ -98,35 +121,37 @@ class _Tenure:
 
     def __init__(self, database: _Database) -> None:
         self.database, self.packer, self.took_over = database, Packer(), False
+        self.conversations: set[str] = set()
 
 
 class SQLStore:
     """It opens on first use, from any Trio thread, and again after closing or a fork."""
 
     persistent = True
+    leases_expire: bool
 
     def __init__(self, **options: Unpack[StoreOptions]) -> None:
         options = with_defaults(options)
         self._timeout = options["timeout"]
         self.resumable_for = options["resumable_for"]
         self.keep_results_for = options["keep_results_for"]
-        self._guard = threading.Lock()
         self._current: _Database | None = None
-        self._entries = 0
+        self._entries = Counter[int]()  # By process, as a forked child is in none of the blocks.
         self._tenures: weakref.WeakKeyDictionary[Lease, _Tenure] = weakref.WeakKeyDictionary()
+        # So that a worker which takes a loaded call over does not store its values again.
+        self._loaded: weakref.WeakKeyDictionary[CallHeader, dict[Large, int]] = (
+            weakref.WeakKeyDictionary()
+        )
 
-    def _driver(self) -> Driver:
+    def _driver(self, holds_something: Callable[[], bool]) -> Driver:
         raise NotImplementedError
 
     def _database(self) -> _Database:
         if (database := self._current) is not None and database.process == os.getpid():
             return database
-        if database is not None:
-            self._guard, self._current = threading.Lock(), None  # These are the parent's.
-        with self._guard:
-            if self._current is None:
-                self._current = _Database(self._driver())
-                weakref.finalize(self, self._current.close)
+        with _guard:
+            if self._current is database or self._current is None:
+                self._current = _Database(self)
             return self._current
 
     def _tenure(self, lease: Lease) -> _Tenure:
@@ -142,12 +167,13 @@ class SQLStore:
     async def _open(self) -> _Database:
         database = self._database()
         if not database.is_ready:
-            await database.writer.write(Write(), self._timeout, flush=False)
+            await database.writer.open(self._timeout)
             database.is_ready = True
         return database
 
     async def __aenter__(self) -> Self:
-        self._entries += 1
+        with _guard:
+            self._entries[os.getpid()] += 1
         try:
             await self._open()
         except BaseException:
@@ -156,43 +182,47 @@ class SQLStore:
         return self
 
     async def __aexit__(self, *exception: object) -> None:
-        self._entries -= 1
-        if not self._entries:
-            await self.aclose()
+        with _guard:
+            self._entries[os.getpid()] -= 1
+            database = None if self._entries[os.getpid()] else self._detach()
+        await _close(database)
 
     async def aclose(self) -> None:
         """Close the connections. To other workers, this store's open calls are then dead."""
-        database, self._current = self._current, None
-        if database is not None and database.process == os.getpid():
-            database.writer.close()
-            with trio.CancelScope(shield=True):
-                await trio.to_thread.run_sync(database.writer.join, _CLOSE_SECONDS)
+        await _close(self._detach())
 
-    async def _read(self, work: Callable[..., T], *arguments: Any) -> T:
+    def _detach(self) -> _Database | None:
+        with _guard:
+            database, self._current = self._current, None
+            return database
+
+    async def _read(self, work: Callable[..., T], *arguments: Any, is_long: bool = False) -> T:
         """Run `work(driver, *arguments)` in a thread, until the database can be reached."""
-        database = await self._open()
-        try:
-            limiter = _readers.get()
-        except LookupError:
-            _readers.set(limiter := trio.CapacityLimiter(READERS))
+        database, failure = await self._open(), None
         read, deadline = (
             partial(work, database.driver, *arguments),
-            time.monotonic() + self._timeout,
+            trio.current_time() + self._timeout,
         )
-        while not database.writer.closing:
-            try:
-                return await trio.to_thread.run_sync(read, abandon_on_cancel=True, limiter=limiter)
-            except Unavailable as error:
-                if time.monotonic() > deadline:
-                    raise StoreError(
-                        f"the store could not be read in {self._timeout:g} s: {error}"
-                    ) from error.__cause__
-            await trio.sleep(RETRY_SECONDS)
-        raise StoreError("the store is closed")
+        limiter = None if is_long else database.readers.get()
+        with trio.move_on_at(math.inf if is_long else deadline):
+            while trio.current_time() < deadline:
+                if database.writer.closing:
+                    raise StoreError("the store is closed")
+                try:
+                    return await trio.to_thread.run_sync(
+                        read, abandon_on_cancel=True, limiter=limiter
+                    )
+                except Unavailable as error:
+                    failure = error
+                await trio.sleep(RETRY_SECONDS)
+        raise StoreError(
+            f"the store could not be read in {self._timeout:g} s: "
+            f"{failure or 'the database does not answer'}"
+        ) from (failure and failure.__cause__)
 
     async def _write(self, write: Write, *, flush: bool = True) -> list[Row]:
         await checkpoint_if_cancelled()
-        return await self._database().writer.write(write, self._timeout, flush=flush)
+        return await (await self._open()).writer.write(write, self._timeout, flush=flush)
 
     # Conversations.
 
@@ -210,7 +240,7 @@ class SQLStore:
         write.clear_conversation(id, keep_title=bool(messages))
         write.append_turns([(id, turn) for turn in split_into_turns(list(messages))])
         if not messages:
-            headers = await self._headers(sql.HEADERS_OF_CONVERSATION, [(id,)])
+            headers = await self._read(reads.headers, sql.HEADERS_OF_CONVERSATION, [(id,)])
             write.forget_calls(headers, self.keep_results_for)
         await self._write(write)
 
@@ -218,36 +248,43 @@ class SQLStore:
         await SQLStore.replace(self, conversation, [])
 
     async def history(self, conversation: str, /, last: int | None = None) -> History:
-        last = reads.ALL_TURNS if last is None else last
-        return await self._read(reads.read_history, check_id(conversation), last)
+        return await self._read(reads.read_history, check_id(conversation), _at_most(last))
 
     async def lock(
         self, lease: Lease, conversation: str, /, last: int | None, take_from: str | None = None
     ) -> History | Holder:
-        database, write, id = self._tenure(lease).database, Write(), check_id(conversation)
-        last = reads.ALL_TURNS if last is None else last
+        tenure, write, id, last = (
+            self._tenure(lease),
+            Write(),
+            check_id(conversation),
+            _at_most(last),
+        )
+        if id in tenure.conversations:
+            return Holder(lease.token, True)
+        ours = tenure.database.driver.owner
         write.keys.add(("conversation", id))
-        write.add(sql.LOCK, id, database.driver.owner, lease.token)
+        write.add(sql.LOCK, id, ours, lease.token)
         if take_from is not None:
-            write.add(sql.TAKE_LOCK, id, database.driver.owner, lease.token, take_from)
+            write.add(sql.TAKE_LOCK, id, ours, lease.token, take_from)
         write.add(sql.READ_TURNS, id, min(last, _TURNS_READ_WITH_LOCK), lease.token)
-        # A lock need not be flushed: if the machine stops, so does its holder.
-        rows = await self._write(write, flush=False)
+        # A lock need not be flushed: the commit shows whether it is still held.
+        while not (rows := await self._write(write, flush=False)) or rows[0][1] is None:
+            pass  # Its holder let go between our statements.
         _, token, owner, count = rows[0][:4]
-        if (token, owner) != (lease.token, database.driver.owner):
+        if (token, owner) != (lease.token, ours):
             return Holder(token, owner in await self._read(reads.live_owners, [owner]))
-        if min(count, last) > _TURNS_READ_WITH_LOCK:
+        tenure.conversations.add(id)
+        if min(count, last) > _TURNS_READ_WITH_LOCK or any(row[-2] for row in rows):
             return await self._read(reads.read_history, id, last)
-        size = sum(len(row[-1] or "") for row in rows)
-        if size < _DECODED_ON_THE_LOOP and reads.needs_no_query(rows, last):
-            return reads.history(database.driver, rows, last)
-        return await self._read(reads.history, rows, last)
+        if sum(len(row[-1] or "") for row in rows) < _DECODED_ON_THE_LOOP:
+            return reads.history(rows, last, {})
+        return await self._read(lambda _: reads.history(rows, last, {}))
 
     async def conversations(
         self, prefix: str = "", /, limit: int | None = None
     ) -> list[ConversationInfo]:
-        between = [(prefix and check_id(prefix), prefix + "\U0010ffff")]
-        rows = await self._read(reads.query, sql.conversations_between(limit), between)
+        between = [(prefix and check_id(prefix), prefix + "\U0010ffff", _at_most(limit))]
+        rows = await self._read(reads.query, sql.CONVERSATIONS, between)
         return [ConversationInfo(*row) for row in rows]
 
     async def set_title(self, conversation: str, title: str, /) -> None:
@@ -259,25 +296,32 @@ class SQLStore:
     # Calls.
 
     async def claim(self, lease: Lease, header: CallHeader, /) -> bool:
-        tenure, write, id = self._tenure(lease), Write(), check_id(header.id, "call_id")
+        tenure, write, id = self._tenure(lease), Write(), header.id
         owner = tenure.database.driver.owner
         write.keys.add(("call", id))
         if header.token:
             tenure.took_over = True
             write.add(sql.CLAIM, id, owner, lease.token, header.token, header.updated)
         else:
+            check_id(id, "call_id")
             if header.conversation is not None:
                 check_id(header.conversation)
             write.add(sql.CLAIM_NEW, *header_row(header, lease.token, owner))
         write.add(sql.READ_HEADERS, id)
         # Nothing is done under a claim before a later write, which flushes this one too.
-        return any(row[-2] == lease.token for row in await self._write(write, flush=False))
+        claimed = any(row[-2] == lease.token for row in await self._write(write, flush=False))
+        if claimed:
+            large = self._loaded.pop(header, {})
+            tenure.packer.ids |= large
+            tenure.packer.pinned[id] = {*large.values()}
+        return claimed
 
     def _write_of(self, lease: Lease, change: Change) -> tuple[Writer, Write]:
         tenure = self._tenure(lease)
         database, write = tenure.database, Write(tenure.packer)
-        may_use_values = tenure.took_over or bool(tenure.packer.stored)
+        may_use_values = tenure.took_over or bool(tenure.packer.ids)
         write.change(lease, database.driver.owner, change, may_use_values=may_use_values)
+        tenure.conversations.difference_update(change.unlock)
         return database.writer, write
 
     async def write(self, lease: Lease, change: Change, /, seconds: float) -> None:
@@ -289,14 +333,14 @@ class SQLStore:
             writer, write = self._write_of(lease, change)
         except (ClaimLostError, UsageError):
             return
-        writer.write_in_background(write, flush=change.call is not None)
+        # A release that a crash of the server lost would hold for as long as this worker lives.
+        writer.write_in_background(write, flush=self.leases_expire or change.call is not None)
 
     async def load(self, call_ids: Sequence[str], /) -> list[StoredCall]:
-        ids = [check_id(id, "call_id") for id in call_ids]
-        return await self._read(reads.calls, ids) if ids else []
-
-    async def _headers(self, statement: Statement, rows: Sequence[Row]) -> list[CallHeader]:
-        return await self._read(lambda it: reads.headers(it, reads.query(it, statement, rows)))
+        ids = [id for id in call_ids if _is_storable(id)]
+        found = await self._read(reads.calls, ids) if ids else []
+        self._loaded.update({call.header: large for call, large in found if large})
+        return [call for call, _ in found]
 
     async def calls(
         self,
@@ -307,12 +351,14 @@ class SQLStore:
         due_by: float | None = None,
         limit: int | None = None,
     ) -> list[CallHeader]:
+        rows: list[Row]
         if conversation is not None:
-            found = await self._headers(sql.HEADERS_OF_CONVERSATION, [(check_id(conversation),)])
+            statement, rows = sql.HEADERS_OF_CONVERSATION, [(check_id(conversation),)]
         elif due_by is not None:
-            found = await self._headers(sql.HEADERS_DUE, [(it, due_by) for it in states])
+            statement, rows = sql.HEADERS_DUE, [(min(due_by, NEVER),)]
         else:
-            found = await self._headers(sql.headers_in_state(limit), [(it,) for it in states])
+            statement, rows = sql.HEADERS_IN_STATE, [(it, _at_most(limit)) for it in {*states}]
+        found = await self._read(reads.headers, statement, rows)
         found = [it for it in found if it.state in states]
         if due_by is not None:
             found = [it for it in found if it.due is not None and it.due <= due_by]

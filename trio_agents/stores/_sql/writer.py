@@ -1,24 +1,28 @@
 """One thread makes all of a store's writes, so those that wait together share a transaction."""
 
+import random
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 import trio
 
 from ..._vocabulary.errors import ClaimLostError, CommitUnknownError, StoreError
 from ..._vocabulary.listening import logger
 from .driver import Driver, Refused, Row, Statement, Unavailable
-from .writes import Write
+from .writes import Write, merged
 
 RETRY_SECONDS = 0.05
 _MAX_BATCH = 512
 _IDLE_SECONDS = 0.5
+# Writes that failed together come back at random times, so that one locked row stops only its own.
+_SPREAD_SECONDS = 0.3
 # What a try that is under way gets to end, once its time is up.
 _LAST_TRY_SECONDS = 2.0
+
+_jitter = random.SystemRandom().uniform  # It leaves the program's own seed alone.
 
 
 class _Job:
@@ -62,6 +66,21 @@ class Writer:
         with suppress(StoreError):
             self._put(_Job(write, flush, None))
 
+    async def open(self, seconds: float) -> None:
+        """Wait for the tables. A migration may outlast `seconds`, or a large one never ends."""
+        self._put(job := _Job(Write(), False, trio.lowlevel.current_trio_token()))
+        try:
+            while not job.done.is_set():
+                with trio.move_on_after(seconds):
+                    await job.done.wait()
+                if not (job.done.is_set() or self._driver.is_migrating):
+                    reason = self._last_error or "the database does not answer"
+                    raise StoreError(f"the store could not be opened in {seconds:g} s: {reason}")
+        finally:
+            self._withdraw(job)
+        if job.error is not None:
+            raise job.error
+
     @trio.lowlevel.enable_ki_protection
     async def write(self, write: Write, seconds: float, *, flush: bool) -> list[Row]:
         """Gives the rows of its query. If this raises, `Cancelled` included, nothing was written.
@@ -83,17 +102,21 @@ class Writer:
             raise job.error
         return job.rows
 
-    async def _give_up(self, job: _Job, patience: float) -> bool:
-        """Whether the write landed after all."""
+    def _withdraw(self, job: _Job) -> bool:
+        """Whether it was still waiting for the thread."""
         with self._changed:
             job.wanted = False
-            if job in self._queue:
-                del self._queue[job]
-                return False
+            return self._queue.pop(job, False) is None
+
+    async def _give_up(self, job: _Job, patience: float) -> bool:
+        """Whether the write landed after all."""
+        if self._withdraw(job):
+            return False
         with trio.move_on_after(patience, shield=True):
             await job.done.wait()
             return job.error is None
-        raise CommitUnknownError("the database fell silent during a write, which may have landed")
+        reason = self._last_error or "the database does not answer"
+        raise CommitUnknownError(f"a write may or may not have landed: {reason}")
 
     def close(self) -> None:
         """Give what waits one more try, and end the thread."""
@@ -110,11 +133,11 @@ class Writer:
         batch: list[_Job] = []
         taken: set[object] = set()
         now = time.monotonic()
-        for job in self._queue:
+        for seen, job in enumerate(self._queue):
+            if batch and seen >= _MAX_BATCH:
+                break
             if taken.isdisjoint(job.write.keys) and (job.retry_at <= now or self.closing):
                 batch.append(job)
-                if len(batch) == _MAX_BATCH:
-                    break
             taken |= job.write.keys
         for job in batch:
             del self._queue[job]
@@ -126,7 +149,7 @@ class Writer:
                 if not (batch := self._next_batch()):
                     if self.closing:
                         break
-                    self._changed.wait(_IDLE_SECONDS)
+                    self._changed.wait(RETRY_SECONDS if self._queue else _IDLE_SECONDS)
                     batch = self._next_batch()
             if batch:
                 self._attempt(batch)
@@ -136,19 +159,17 @@ class Writer:
                     self._on_idle()
         self._driver.close()
 
+    def _keep_trying(self, error: Exception) -> bool:
+        self._last_error = error
+        return not self.closing
+
     def _attempt(self, batch: list[_Job]) -> None:
-        merged: defaultdict[Statement, list[Any]] = defaultdict(list)
-        for job in batch:
-            for statement, rows in job.write.rows.items():
-                merged[statement] += rows
-        work = sorted(merged.items(), key=lambda item: item[0].order)
         try:
-            results = self._driver.transact(
-                work, any(job.flush for job in batch), lambda: self.closing
-            )
+            work = merged(job.write for job in batch)
+            flush = any(job.flush for job in batch)
+            results = self._driver.transact(work, flush, self._keep_trying)
         except (Unavailable, CommitUnknownError) as error:
             self._fail(batch, error)
-            time.sleep(RETRY_SECONDS)
         except Exception as error:
             if len(batch) == 1:
                 return self._fail(batch, error)
@@ -162,16 +183,17 @@ class Writer:
                 for row in found:
                     answers[statement, row[0]].append(row)
             for job in batch:
-                job.write.packer.stored |= job.write.values
+                job.write.on_landed()
                 for statement, rows in job.write.rows.items():
-                    job.rows += answers.get((statement, rows[0][0]), ())
+                    if statement.is_query:
+                        job.rows += answers.get((statement, rows[0][0]), ())
             self._tell(batch)
 
     def _fail(self, batch: list[_Job], error: Exception) -> None:
         if isinstance(error, Refused):
             error = ClaimLostError(
-                "another worker took this one for dead, and has taken over the call or its "
-                "conversation"
+                "this worker has lost the call or its conversation: another took it for dead, or "
+                "the database crashed"
             )
         self._last_error, passing = error, isinstance(error, Unavailable)
         again: dict[_Job, None] = {}
@@ -179,11 +201,12 @@ class Writer:
             for job in batch:
                 in_background = job.token is None and not isinstance(error, ClaimLostError)
                 if not self.closing and job.wanted and (passing or in_background):
-                    job.retry_at = 0.0 if passing else time.monotonic() + _IDLE_SECONDS
+                    pause = _jitter(0, _SPREAD_SECONDS) if passing else _IDLE_SECONDS
+                    job.retry_at = time.monotonic() + pause
                     again[job] = None
                     continue
                 if in_background and job.flush:
-                    logger.error("the store closed before a call was recorded as ended: %s", error)
+                    logger.error("the store closed before a call's end was recorded: %s", error)
                 # Each caller gets an exception of its own to raise.
                 job.error = type(error)(*error.args) if isinstance(error, StoreError) else error
                 job.error.__cause__ = error.__cause__

@@ -1,22 +1,36 @@
 """Turns what a store is asked to write into rows for its statements."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 
 from attrs import evolve
 
 from .._protocol import OPEN_STATES, CallHeader, Change, Lease, StoredCall, Turn, new_token
 from . import statements as sql
-from .driver import Row, Statement
-from .packing import Packed, Packer
+from .driver import Row, Statement, Work
+from .packing import NEVER, Packed, Packer, as_bytes
+
+_OF_A_CALL = ""  # In the place of a conversation, in `trio_agents_uses`.
 
 
 def header_row(header: CallHeader, token: str, owner: int | None) -> Row:
     return (
         *(header.id, header.agent, header.conversation, header.state, header.updated),
-        *(min(header.expires, 1e300), header.due, int(header.has_effects), token, owner),
+        *(min(header.expires, NEVER), header.due, int(header.has_effects), token, owner),
     )
+
+
+def merged(writes: Iterable["Write"]) -> Work:
+    """Rows are in the order of their ids, so that two workers lock them in the same order."""
+    rows: defaultdict[Statement, list[Row]] = defaultdict(list)
+    for write in writes:
+        for statement, more in write.rows.items():
+            rows[statement] += more
+    return [
+        (it, sorted(rows[it], key=lambda row: row[0]) if it.columns else [()])
+        for it in sorted(rows, key=lambda statement: statement.order)
+    ]
 
 
 class Write:
@@ -25,23 +39,27 @@ class Write:
     def __init__(self, packer: Packer | None = None) -> None:
         self.rows: dict[Statement, list[Row]] = {}
         self.keys: set[tuple[str, str]] = set()
-        self.packer = packer or Packer()
-        self.values: set[int] = set()
+        self._packer = packer or Packer()
+        self._stored: set[int] = set()
+        self._to_pin: tuple[set[int], Iterable[int]] = set(), ()
 
     def add(self, statement: Statement, *row: object) -> None:
         self.rows.setdefault(statement, []).append(row)
 
+    def on_landed(self) -> None:
+        pinned, ids = self._to_pin
+        pinned.update(ids)
+
     def _use_values(self, packed: Packed, statement: Statement, *holder: str) -> None:
-        unseen = {id: it for id, it in packed.values.items() if id not in self.values}
-        for row in self.packer.new_values(unseen):
-            self.add(sql.ADD_VALUE, *row)
-        for id in packed.values:
+        for id, value in packed.values.items():
+            if id not in self._stored:
+                self._stored.add(id)
+                self.add(sql.ADD_VALUE, id, as_bytes(value))
             self.add(statement, *holder, id)
-        self.values.update(packed.values)
 
     def _mark_stale(self, statement: Statement, *row: str) -> None:
         self.add(statement, *row)
-        self.rows[sql.DROP_UNUSED_VALUES] = self.rows[sql.DROP_STALE_USES] = [(1,)]
+        self.rows[sql.DROP_UNUSED_VALUES] = self.rows[sql.DROP_STALE_USES] = [()]
 
     def append_turns(self, turns: Sequence[tuple[str, Turn]]) -> None:
         left, lengths = Counter(id for id, _ in turns), Counter[str]()
@@ -52,9 +70,9 @@ class Write:
             self.add(sql.COUNT_TURNS, id, count, lengths[id], time.time())
         for id, turn in turns:
             left[id] -= 1
-            packed = self.packer.pack_turn(turn)
+            packed = self._packer.pack_turn(turn)
             self.add(sql.ADD_TURN, id, left[id], turn.id, int(turn.has_system), *packed[:2])
-            self._use_values(packed, sql.ADD_USE, turn.id)
+            self._use_values(packed, sql.ADD_USE, id, turn.id)
 
     def clear_conversation(self, id: str, *, keep_title: bool) -> None:
         self.keys.add(("conversation", id))
@@ -89,9 +107,9 @@ class Write:
         self.add(sql.PUT_CALL, *header_row(call.header, token, None))
         self.empty_call(id, token)
         if call.facts:
-            packed = self.packer.pack(list(call.facts))
+            packed = self._packer.pack(list(call.facts))
             self.add(sql.PUT_FACTS, id, token, *packed[:2])
-            self._use_values(packed, sql.ADD_USE, id)
+            self._use_values(packed, sql.ADD_USE_IF_REACHED, id, token)
 
     def change(self, lease: Lease, owner: int, change: Change, *, may_use_values: bool) -> None:
         """`may_use_values` tells whether the call's stored facts can refer to large values."""
@@ -100,18 +118,18 @@ class Write:
             self.add(sql.HOLD_LOCK, id, lease.token)
         if change.call is not None:
             self._change_call(lease, owner, change, change.call, may_use_values)
-        for other in change.others:
+        for other in {it.header.id: it for it in change.others}.values():
             self.put_call(other)
         for id, turn_id in change.drop:
             self.keys.add(("conversation", id))
-            self._mark_stale(sql.STALE_USES, turn_id)
+            self._mark_stale(sql.STALE_USES, id, turn_id)
             self.add(sql.DROP_TURN, id, turn_id)
         for id, turn in change.rewrite:
             self.keys.add(("conversation", id))
-            packed = self.packer.pack_turn(turn)
-            self._mark_stale(sql.STALE_USES, turn.id)
-            self.add(sql.REWRITE_TURN, id, turn.id, *packed[:2])
-            self._use_values(packed, sql.ADD_USE_OF_TURN, id, turn.id)
+            packed = self._packer.pack_turn(turn)
+            self._mark_stale(sql.STALE_USES, id, turn.id)
+            self.add(sql.REWRITE_TURN, id, turn.id, int(turn.has_system), *packed[:2])
+            self._use_values(packed, sql.ADD_USE_IF_REWRITTEN, id, turn.id)
         self.append_turns(change.append)
         for id in change.unlock:
             self.keys.add(("conversation", id))
@@ -128,19 +146,27 @@ class Write:
         header, id = call.header, call.header.id
         self.keys.add(("call", id))
         held = (lease.token, owner) if change.then == "keep" else (new_token(), None)
+        start = 0 if change.then == "delete" else change.start
         if change.then == "delete":
             self.add(sql.DELETE_CALL, id, lease.token)
+            self.add(sql.DROP_POSTS, id)
         elif header.token:
             self.add(sql.UPDATE_CALL, *header_row(header, *held), lease.token)
         else:
             self.add(sql.CREATE_CALL, *header_row(header, lease.token, owner))
             if change.then == "release":
                 self.add(sql.RELEASE_CALL, id, held[0], lease.token)
-        if header.token and (change.then == "delete" or not change.start):
-            self.add(sql.DROP_FACTS, id)
-            if may_use_values:
-                self._mark_stale(sql.STALE_USES, id)
+        if header.token or not call.facts:
+            self.add(sql.DROP_FACTS, id, start)
+        if not start and may_use_values:
+            self._mark_stale(sql.STALE_USES, _OF_A_CALL, id)
+        pinned = self._packer.pinned
+        self._stored.update(pinned.get(id, ()) if header.token else ())
+        if not start or change.then != "keep":
+            pinned.pop(id, None)
         if call.facts and change.then != "delete":
-            packed = self.packer.pack(list(call.facts))
-            self.add(sql.ADD_FACTS, id, change.start, *packed[:2])
-            self._use_values(packed, sql.ADD_USE, id)
+            packed = self._packer.pack(list(call.facts))
+            self.add(sql.ADD_FACTS, id, start, *packed[:2])
+            self._use_values(packed, sql.ADD_USE, _OF_A_CALL, id)
+            if change.then == "keep":
+                self._to_pin = pinned.setdefault(id, set()), packed.values

@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-
 from tests.durable.test_old_files import build
+
 from trio_agents import Calls, FormatError
 
 DAMAGE = {

@@ -1,0 +1,38 @@
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.durable.world import Place
+from tests.support.pgbouncer import pgbouncer
+from tests.support.postgres import shared_server
+from tests.support.tcp_proxy import TcpProxy
+
+
+def through(port, place):
+    return Place(
+        place.folder, place.address.replace(f":{urlsplit(place.address).port}/", f":{port}/")
+    )
+
+
+@pytest.fixture
+def postgres(tmp_path):
+    return Place(tmp_path, shared_server().new_database())
+
+
+@pytest.fixture
+def pooled(postgres):
+    """The database of `postgres`, through PgBouncer."""
+    with pgbouncer(shared_server().port) as port:
+        yield through(port, postgres)
+
+
+@pytest.fixture
+def proxy():
+    with TcpProxy(shared_server().port) as proxy:
+        yield proxy
+
+
+@pytest.fixture
+def proxied(postgres, proxy):
+    """The database of `postgres`, through `proxy`."""
+    return through(proxy.port, postgres)
