@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.durable.test_failures import KEPT, two_rounds, until_nothing_is_open
 from tests.durable.world import Place
+from tests.stores.support import HELLO, two_rounds, until_nothing_is_open
 from tests.support.postgres import shared_server
 from tests.support.trips import statuses
 from trio_agents import CompensationError, StoreError, UserMessage
@@ -69,7 +69,7 @@ def place(request, disk):
 async def test_a_full_disk_is_named_and_loses_nothing(place, disk, world, call_id):
     long = os.urandom(200_000).hex()  # PostgreSQL would compress anything more regular.
     async with place.store() as store:
-        await store.add("c", KEPT)
+        await store.add("c", HELLO)
         agent = two_rounds(world, store, disk.fill, long)
         with pytest.raises((StoreError, CompensationError), match=FULL) as caught:
             await agent.run("go", conversation="c", call_id=call_id)
@@ -77,13 +77,13 @@ async def test_a_full_disk_is_named_and_loses_nothing(place, disk, world, call_i
         with pytest.raises(StoreError, match=FULL):
             await world.trip(store).run(long)
         assert len(world.lines("book")) == 1, "a tool started with no intent on disk"
-        assert (await store.read("c"))[:1] == KEPT
+        assert (await store.read("c"))[:1] == HELLO
         disk.free()
         await until_nothing_is_open(agent)
         await store.add("c", [UserMessage(long)])
     async with place.store() as store:
         history = await store.read("c")
-    assert (history[:1], statuses(history), history[-1].text) == (KEPT, ["undone"], long)
+    assert (history[:1], statuses(history), history[-1].text) == (HELLO, ["undone"], long)
     assert (world.standing, len(world.lines("unbook"))) == ([], 1)
 
 
@@ -91,8 +91,8 @@ async def test_a_file_cannot_be_made_on_a_full_disk_until_there_is_room(disk):
     store = Place(disk.folder, str(disk.folder / "agents.db")).store()
     await disk.fill()
     with pytest.raises(StoreError, match="disk"):
-        await store.add("c", KEPT)
+        await store.add("c", HELLO)
     disk.free()
     async with store:
-        await store.add("c", KEPT)
-        assert await store.read("c") == KEPT
+        await store.add("c", HELLO)
+        assert await store.read("c") == HELLO

@@ -19,6 +19,7 @@ from trio_agents import (
     ToolContext,
     tool,
 )
+from trio_agents.stores import Change, Lease
 from trio_agents.testing import tool_call
 
 
@@ -71,9 +72,9 @@ async def test_a_worker_whose_write_is_slow_is_not_dead(postgres, world):
             await trio.sleep(0.1)
 
     seen = set()
-    async with postgres.store(dead_after=2) as store, postgres.store() as other:
-        async with trio.open_nursery() as nursery:
-            await two_rounds(world, store, slow_down).run("go", conversation="c")
+    store, other = postgres.store(dead_after=2), postgres.store()
+    async with store, other, trio.open_nursery() as nursery:
+        await two_rounds(world, store, slow_down).run("go", conversation="c")
     assert seen == {"running"}
 
 
@@ -160,6 +161,19 @@ async def test_a_late_result_is_undone(postgres, proxied, proxy, when_unknown, s
         assert statuses(await other.read("c")) == ["undone"]
 
 
+async def test_a_result_from_an_outage_with_no_takeover_is_undone_once(proxied, proxy):
+    till = Till(when_unknown=True)
+    async with proxied.store() as store:
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(fails, agent := till.agent(store, limits=QUICK))
+            await till.waiting.wait()
+            proxy.go_down()
+            till.go_on.set()
+        proxy.is_down = False
+        await until_nothing_is_open(agent)
+    assert (till.charges, till.refunds) == (set(), ["paid"])
+
+
 @pytest.mark.parametrize("idempotent", [False, True])
 async def test_a_retry_that_overtakes_a_slow_charge_is_paid_once(
     postgres, proxied, proxy, idempotent
@@ -217,12 +231,11 @@ async def test_entering_ones_own_conversation_through_another_object_raises(new_
     assert (await Agent(by_round("Free."), store=store).run("go", conversation="c")).output
 
 
-async def test_the_wait_for_another_workers_conversation_has_a_limit(place, world):
-    async def intrude():
-        waiter = Agent(by_round("Never."), store=other, limits=Limits(wait_timeout=0.2))
+async def test_the_wait_for_another_workers_conversation_has_a_limit(place):
+    async with place.store() as store, place.store() as other:
+        await store.lock(lease := Lease(), "c", None)
+        waiter = Agent(by_round("Free."), store=other, limits=Limits(wait_timeout=0.2))
         with pytest.raises(BusyError, match="has held conversation 'c'"):
             await waiter.run("go", conversation="c")
-
-    async with place.store() as store, place.store() as other:
-        await two_rounds(world, store, intrude).run("go", conversation="c")
-        assert len(await other.read("c")) == 4
+        await store.write(lease, Change(unlock=["c"]), 30)
+        assert (await waiter.run("go", conversation="c")).output == "Free."

@@ -11,7 +11,7 @@ A call that had committed has no journal, but its result.
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from attrs import evolve
 
@@ -29,6 +29,7 @@ from .._vocabulary.requests import Usage
 from .._vocabulary.results import Content
 from .._vocabulary.serialise import message_from_data, message_to_data
 from . import facts
+from .entries import EffectState
 from .facts import Fact, Key
 from .ledger import Ledger
 from .values import Failure, Returned, Value
@@ -84,7 +85,10 @@ def _message(data: Any) -> Any:
 
 
 def _part(data: Any) -> Any:
-    return _message({**message_to_data(AssistantMessage(())), "parts": [data]}).parts[0]
+    part = _message({**message_to_data(AssistantMessage(())), "parts": [data]}).parts[0]
+    if type(part) is ToolCall and not (isinstance(part.id, str) and isinstance(part.name, str)):
+        raise TypeError("a tool call's name or id is not text")
+    return part
 
 
 def _decided(key: Key, data: Entry) -> facts.Decided:
@@ -242,6 +246,8 @@ class _Journal:
     def _tool(self, name: str, key: Key, request: ToolCall, entry: Entry) -> Iterator[Fact]:
         page = self._entries[name.partition("/")[0]]
         self._runs.append((key, entry))
+        if entry.get("effect") not in (None, *get_args(EffectState)):
+            raise ValueError(f"an effect is {entry['effect']!r}")
         if "parked_until" in entry:
             yield facts.Waiting(key, request, entry["parked_until"], page["name"])
         if "decision" in entry:

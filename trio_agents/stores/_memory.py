@@ -174,7 +174,7 @@ class MemoryStore:
                 call = _Call(header)
             elif (call.header.token, call.header.updated) != (header.token, header.updated):
                 return False
-            self._put(call, call.header, lease)
+            self._put(call, evolve(call.header, state=header.state), lease)
             return True
 
     async def write(self, lease: Lease, change: Change, /, seconds: float) -> None:

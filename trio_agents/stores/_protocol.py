@@ -221,7 +221,8 @@ class DurableStore(Store, Protocol):
     async def claim(self, lease: Lease, header: CallHeader, /) -> bool:
         """Give a call to `lease`, if its `token` and `updated` are still those of `header`.
 
-        A header with no `token` is stored as a new call, unless its id is in use.
+        It takes the `state` of `header`. A header with no `token` is stored as a new call, unless
+        its id is in use.
         """
 
     async def write(self, lease: Lease, change: Change, /, seconds: float) -> None:

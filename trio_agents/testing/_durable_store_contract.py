@@ -139,14 +139,15 @@ async def _one_lease_at_a_time_has_a_call(t: _Trial) -> None:
 
     header = t.header()
     _expect(await t.store.claim(t.lease, evolve(header, token="x")), False, "claiming no call")
-    for what in "a new call", "a stored call":
+    for what, state in ("a new call", "running"), ("a stored call", "undoing"):
         winners: list[Lease] = []
         async with trio.open_nursery() as nursery:
             for _ in range(8):
-                nursery.start_soon(claim, header)
+                nursery.start_soon(claim, evolve(header, state=state))  # type: ignore[arg-type]
         _expect(len(winners), 1, f"the winners among eight claims of {what}")
         header = (await t.load()).header
-        _expect((header.token, header.live), (winners[0].token, True), "its token, and life")
+        found = header.token, header.live, header.state
+        _expect(found, (winners[0].token, True, state), "its token, life and state")
     await t.write(winners[0], call=StoredCall(evolve(header, updated=header.updated + 1)))
     _expect(await t.store.claim(t.lease, header), False, "claiming one that has been updated")
 

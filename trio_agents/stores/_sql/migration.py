@@ -1,6 +1,7 @@
 """Moves a store of format 1 into the tables of format 2, in the caller's transaction."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any, Protocol
@@ -9,19 +10,19 @@ from ..._ledger import format_1
 from ..._ledger.storing import fact_to_data
 from ..._vocabulary.errors import FormatError, StoreError
 from ..._vocabulary.serialise import messages_from_json
-from .._protocol import CallHeader, StoredCall, new_token, split_into_turns
+from .._protocol import CallHeader, StoredCall, Turn, new_token, split_into_turns
 from . import statements as sql
 from .driver import Row, Work
 from .writes import Write, merged
 
-_PAGE = 200
+_PAGE_ROWS, _PAGE_CHARACTERS = 1000, 8_000_000
 _OLD_TABLES = ("turns", "seats", "calls", "steps")
 
 
 class Query(Protocol):
-    """Runs SQL that has `?` for its one parameter, if it has one."""
+    """Runs SQL that has `?` for each parameter."""
 
-    def __call__(self, sql: str, /, *parameter: object) -> list[Row]: ...
+    def __call__(self, sql: str, /, *parameters: object) -> list[Row]: ...
 
 
 def old_worker_is_live() -> StoreError:
@@ -39,40 +40,46 @@ def from_format_1(query: Query, run: Callable[[Work], object]) -> None:
         query(f"DROP TABLE trio_agents_{table}")
 
 
-def _pages(query: Query, columns: str, table: str, last: object) -> Iterator[list[Row]]:
-    """Each row begins with its id, and `last` is below every id."""
-    sql = f"SELECT id, {columns} FROM trio_agents_{table} WHERE id > ? ORDER BY id LIMIT {_PAGE}"
-    while rows := query(sql, last):
-        yield rows
-        last = rows[-1][0]
+def _pages(query: Query, table: str, columns: str, size: str, last: object) -> Iterator[list[Row]]:
+    """Few enough rows for memory and for one write. `last` is below every id."""
+    rest = f"FROM trio_agents_{table} AS t WHERE id > ?"
+    while sizes := query(f"SELECT id, {size} {rest} ORDER BY id LIMIT {_PAGE_ROWS}", last):
+        room = _PAGE_CHARACTERS
+        for id, characters in sizes:
+            if (room := room - characters) < 0 or id == sizes[-1][0]:
+                yield query(f"SELECT {columns} {rest} AND id <= ? ORDER BY id", last, id)
+                last, room = id, _PAGE_CHARACTERS
 
 
 def _turns(query: Query) -> Iterator[Write]:
-    for rows in _pages(query, "conversation, messages", "turns", -1):
+    for rows in _pages(query, "turns", "conversation, messages", "length(messages)", -1):
         turns = []
-        for _, conversation, text in rows:
+        for conversation, text in rows:
             try:
                 turns += [(conversation, it) for it in split_into_turns(messages_from_json(text))]
             except FormatError:  # It is kept as it is, and only its own conversation is unreadable.
-                (write := Write()).append_turns(turns)
-                yield write
+                yield _appending(turns)
                 turns, write = [], Write()
-                write.add(sql.COUNT_TURNS, conversation, 1, 1, 0.0)
+                write.add(sql.COUNT_TURNS, conversation, 1, 1, time.time())
                 write.add(sql.ADD_TURN, conversation, 0, new_token(), 0, None, text)
                 yield write
-        (write := Write()).append_turns(turns)
-        yield write
+        yield _appending(turns)
+
+
+def _appending(turns: list[tuple[str, Turn]]) -> Write:
+    (write := Write()).append_turns(turns)
+    return write
 
 
 def _calls(query: Query) -> Iterator[Write]:
-    steps: dict[str, list[str]] = {}  # Only open calls have any.
-    for rows in _pages(query, "call, entries", "steps", -1):
-        for _, call, entries in rows:
-            steps.setdefault(call, []).append(entries)
-    for rows in _pages(query, ", ".join(format_1.CallRow._fields[1:]), "calls", ""):
+    steps = "FROM trio_agents_steps WHERE call ="
+    size = f"coalesce(length(result), (SELECT sum(length(entries)) {steps} t.id), 0)"
+    for rows in _pages(query, "calls", ", ".join(format_1.CallRow._fields), size, ""):
         write = Write()
         for row in map(format_1.CallRow._make, rows):
-            write.put_call(_call(row, steps.pop(row.id, [])))
+            is_over = row.state in ("committed", "undone")
+            journal = [] if is_over else query(f"SELECT entries {steps} ? ORDER BY id", row.id)
+            write.put_call(_call(row, [entries for (entries,) in journal]))
         yield write
 
 
@@ -81,13 +88,15 @@ def _call(row: format_1.CallRow, steps: list[str]) -> StoredCall:
     expires, due, has_effects = row.expires, None, True
     try:
         ledger = format_1.convert(row, steps)
-    except FormatError:  # No release knows this fact, so the record waits for a person.
+        facts = [*map(fact_to_data, ledger.facts)]
+    except (FormatError, AttributeError, LookupError, TypeError, ValueError):
+        # No release knows this fact, so the record waits for a person.
         facts = [{"fact": "DamagedFormat1", "row": [*row], "steps": steps}]
     else:
-        facts, has_effects = [*map(fact_to_data, ledger.facts)], ledger.has_acted
-        state = "nested" if ledger.inside else state
-        if ledger.calls and state == "parked" and all(run.decided for run in ledger.waiting()):
-            expires, due = (math.inf, row.updated) if expires else (0, None)
+        state, has_effects = "nested" if ledger.inside else state, ledger.has_acted
+        waiting = ledger.waiting() if ledger.calls and state == "parked" else []
+        if waiting and all(run.decided for run in waiting) and expires > time.time():
+            expires, due = math.inf, row.updated  # An approval no longer expires.
     header = CallHeader(
         id=row.id,
         agent=row.agent,

@@ -37,7 +37,7 @@ def _connection_settings(dsn: str) -> dict[str, Any]:
     # libpq takes the rest of such a password for the address, which its errors then quote.
     address = dsn.partition("://")[2].partition("?")[0] if dsn.startswith("postgres") else ""
     credentials, at, _ = address.rpartition("@")
-    if at and ("@" in credentials or "/" in credentials):
+    if (at and {"@", "/"} & {*credentials}) or "@" in str(given.get("host", ""))[1:]:
         raise DefinitionError("the dsn has a stray @ or /; in a password, write them %40 and %2F")
     return {**_CLIENT_DEFAULTS, **given, "client_encoding": "UTF8"}
 

@@ -17,7 +17,7 @@ _SETTINGS = (
 )
 # Each worker of 0.2.0 holds an advisory lock on its id.
 _OLD_WORKERS = (
-    "SELECT FROM trio_agents_owners JOIN pg_locks ON locktype = 'advisory'"
+    "SELECT id FROM trio_agents_owners JOIN pg_locks ON locktype = 'advisory'"
     " AND id = (classid::bigint << 32 | objid::bigint)"
 )
 
@@ -28,8 +28,10 @@ class Setup:
     def __init__(self, connection: Connection, on_migration: Callable[[], None]) -> None:
         self._connection, self._on_migration = connection, on_migration
 
-    def _query(self, sql: str, *parameter: object) -> list[Row]:
-        cursor = self._connection.execute(sql.replace("?", "$1"), parameter or None)
+    def _query(self, sql: str, *parameters: object) -> list[Row]:
+        for number in range(1, len(parameters) + 1):
+            sql = sql.replace("?", f"${number}", 1)
+        cursor = self._connection.execute(sql, parameters or None)
         return [*cursor.fetchall()] if cursor.description else []
 
     def _version(self) -> int:

@@ -14,8 +14,10 @@ OWNERS_TABLE = (
     " dead_after DOUBLE PRECISION NOT NULL, landed BIGINT NOT NULL, fence BIGINT NOT NULL,"
     " PRIMARY KEY (id, is_heartbeat))"
 )
+# The lock excludes nobody, and ends with the transaction. It shows whose the transaction is.
 _UPSERT = (
-    "INSERT INTO trio_agents_owners AS o VALUES (:id, {}, clock_timestamp(), :dead_after, {}, {})"
+    "INSERT INTO trio_agents_owners AS o SELECT :id, {}, clock_timestamp(), :dead_after, {}, {}"
+    " FROM pg_advisory_xact_lock_shared(:id)"
     " ON CONFLICT (id, is_heartbeat) DO UPDATE SET seen = excluded.seen"
 )
 _OWNER = "id bigint, dead_after float8"
@@ -39,9 +41,9 @@ LANDED = Statement(
 # A transaction that waits for a client which has vanished may hold its locks for hours.
 END_TRANSACTION = Statement(
     "id bigint",
-    "SELECT pg_terminate_backend(a.pid) FROM trio_agents_owners AS o JOIN pg_stat_activity AS a"
-    " ON a.backend_xid = o.xmax WHERE o.id = :id AND a.wait_event_type = 'Client'"
-    " AND a.usename = session_user",
+    "SELECT pg_terminate_backend(pid) FROM pg_locks JOIN pg_stat_activity USING (pid)"
+    " WHERE locktype = 'advisory' AND (classid::bigint << 32 | objid::bigint) = :id"
+    " AND wait_event_type = 'Client' AND usename = session_user",
 )
 # After a restart of the server, those that lived before it get `grace` seconds.
 ALIVE = Statement(

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..._vocabulary.errors import FormatError
 from ..._vocabulary.messages import SystemMessage
-from .._protocol import CallHeader, History, StoredCall
+from .._protocol import CallHeader, History
 from . import statements as sql
 from .driver import Driver, Row, Statement
 from .packing import NEVER, Large, unpack, unpack_turn
@@ -71,18 +71,23 @@ def headers(driver: Driver, statement: Statement, rows: Sequence[Row]) -> list[C
     return _headers(driver, query(driver, statement, rows))
 
 
-def calls(driver: Driver, ids: Sequence[str]) -> list[tuple[StoredCall, dict[Large, int]]]:
-    """Each with the ids of its large values."""
+class Facts(list[Any]):
+    """`large` has the ids of their large values, for a worker that takes the call over."""
+
+    def __init__(self) -> None:
+        self.large: dict[Large, int] = {}
+
+
+def calls(driver: Driver, ids: Sequence[str]) -> list[tuple[CallHeader, Facts]]:
     wanted = [(id,) for id in dict.fromkeys(ids)]
     statements = sql.READ_HEADERS, sql.READ_FACTS, sql.READ_VALUES_OF_CALL
     header_rows, fact_rows, value_rows = driver.read([(it, wanted) for it in statements])
     values = {row[0]: row[1] for row in value_rows}
-    facts: defaultdict[str, list[Any]] = defaultdict(list)
-    large: defaultdict[str, dict[Large, int]] = defaultdict(dict)
+    facts = defaultdict[str, Facts](Facts)
     for id, start, refs, data in sorted(fact_rows, key=lambda row: (row[0], row[1])):
         try:
-            some = unpack(refs, data, values, large[id])
+            some = unpack(refs, data, values, facts[id].large)
         except FormatError:
             some = None
         facts[id] += some if type(some) is list and start == len(facts[id]) else [None]
-    return [(StoredCall(it, facts[it.id]), large[it.id]) for it in _headers(driver, header_rows)]
+    return [(header, facts[header.id]) for header in _headers(driver, header_rows)]

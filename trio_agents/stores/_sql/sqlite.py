@@ -13,10 +13,11 @@ from typing import Unpack
 from ..._vocabulary.errors import DefinitionError, FormatError, StoreError
 from .._options import StoreOptions
 from . import file_locks
+from .database import READERS
 from .driver import Driver, KeepTrying, Refused, Row, Statement, Unavailable, Work
 from .packing import new_id
 from .schema import FORMAT_VERSION, check_version, tables
-from .store import READERS, SQLStore
+from .store import SQLStore
 
 _APPLICATION_ID = int.from_bytes(b"TrAg")
 # A large turn is cheaper in larger pages. Past this size, each small write pays for that.
@@ -192,7 +193,7 @@ class _SQLite:
             raise migration.old_worker_is_live()
         self.is_migrating = True
         migration.from_format_1(
-            lambda sql, *parameter: connection.execute(sql, parameter).fetchall(),
+            lambda sql, *parameters: connection.execute(sql, parameters).fetchall(),
             lambda work: _run(connection, work),
         )
 

@@ -33,8 +33,8 @@ HOLD_LOCK = Statement(
 )
 CLAIM_NEW = Statement(_HEADER, f"{_INSERT_HEADER} ON CONFLICT DO NOTHING")
 CLAIM = Statement(
-    "id text, owner bigint, token text, seen text, updated float8",
-    "UPDATE trio_agents_headers SET owner = :owner, token = :token"
+    "id text, owner bigint, token text, seen text, updated float8, state text",
+    "UPDATE trio_agents_headers SET owner = :owner, token = :token, state = :state"
     " WHERE id = :id AND token = :seen AND updated = :updated",
 )
 

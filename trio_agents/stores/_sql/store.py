@@ -1,25 +1,21 @@
 """`DurableStore` on SQL."""
 
-import math
 import os
 import threading
 import time
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial
-from typing import Any, Self, TypeVar, Unpack, get_args
+from contextlib import suppress
+from typing import Any, Self, TypeVar, Unpack
 
-import trio
 from trio.lowlevel import checkpoint_if_cancelled
 
-from ..._per_run import PerRun
-from ..._vocabulary.errors import ClaimLostError, StoreError, UsageError
+from ..._vocabulary.errors import ClaimLostError, UsageError
 from ..._vocabulary.json import dumps, loads, mend_surrogates
 from ..._vocabulary.messages import Message
 from .._options import StoreOptions, with_defaults
 from .._protocol import (
-    OPEN_STATES,
     CallHeader,
     CallState,
     Change,
@@ -33,17 +29,14 @@ from .._protocol import (
 )
 from . import reads
 from . import statements as sql
-from .driver import Driver, Row, Unavailable
-from .packing import NEVER, Large, Packer
-from .writer import RETRY_SECONDS, Writer
+from .database import Database, Tenure, pruning
+from .driver import Driver, Row
+from .packing import NEVER
 from .writes import Write, header_row
 
 T = TypeVar("T")
 
-READERS = 4
 MAX_ID_BYTES = 1024
-_CLOSE_SECONDS = 5.0
-_PRUNE_SECONDS = 60.0
 # Reading with the lock saves a call a trip to another thread, but holds up the other writes.
 _TURNS_READ_WITH_LOCK = 64
 _DECODED_ON_THE_LOOP = 65_536  # Characters, which take less than a millisecond.
@@ -72,56 +65,8 @@ def _at_most(limit: int | None) -> int:
     return reads.ALL if limit is None else max(min(limit, reads.ALL), 0)
 
 
-def _prune(driver: Driver) -> Write | None:
-    write = Write()
-    states = [(it, time.time()) for it in get_args(CallState) if it not in OPEN_STATES]
-    for header in reads.headers(driver, sql.HEADERS_EXPIRED, states):
-        if not header.live:
-            write.add(sql.PRUNE_CALL, header.id, header.token)
-            write.empty_call(header.id, "")
-    return write if write.rows else None
-
-
-class _Database:
-    """A store from its opening to its closing, in one process. Its leases end with it."""
-
-    def __init__(self, store: "SQLStore") -> None:
-        self.leases: weakref.WeakSet[Lease] = weakref.WeakSet()
-        self.driver = store._driver(partial(bool, self.leases))
-        self.process, self.is_ready = os.getpid(), False
-        self.readers = PerRun(lambda: trio.CapacityLimiter(READERS))
-        self._prune_at = time.monotonic() + _PRUNE_SECONDS
-        self.writer = Writer(self.driver, self._on_idle)
-        self.close = weakref.finalize(store, self._close)
-
-    def _on_idle(self) -> None:
-        if self.is_ready and time.monotonic() > self._prune_at:
-            self._prune_at = time.monotonic() + _PRUNE_SECONDS
-            self.driver.forget_dead_owners()
-            if write := _prune(self.driver):
-                self.writer.write_in_background(write, flush=False)
-                self._prune_at = time.monotonic() + 0.2  # There may be more.
-
-    def _close(self) -> None:
-        if self.process == os.getpid():
-            self.writer.close()
-            if not threading.main_thread().is_alive():  # Python is exiting, and would not wait.
-                self.writer.join(_CLOSE_SECONDS)
-
-
-async def _close(database: _Database | None) -> None:
-    if database is not None and database.process == os.getpid():
-        database.close()
-        with trio.CancelScope(shield=True):
-            await trio.to_thread.run_sync(database.writer.join, _CLOSE_SECONDS)
-
-
-class _Tenure:
-    """What is known of one lease."""
-
-    def __init__(self, database: _Database) -> None:
-        self.database, self.packer, self.took_over = database, Packer(), False
-        self.conversations: set[str] = set()
+def _version(header: CallHeader) -> object:
+    return header.id, header.token, header.updated
 
 
 class SQLStore:
@@ -135,36 +80,30 @@ class SQLStore:
         self._timeout = options["timeout"]
         self.resumable_for = options["resumable_for"]
         self.keep_results_for = options["keep_results_for"]
-        self._current: _Database | None = None
+        self._current: Database | None = None
         self._entries = Counter[int]()  # By process, as a forked child is in none of the blocks.
-        self._tenures: weakref.WeakKeyDictionary[Lease, _Tenure] = weakref.WeakKeyDictionary()
-        # So that a worker which takes a loaded call over does not store its values again.
-        self._loaded: weakref.WeakKeyDictionary[CallHeader, dict[Large, int]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._tenures: weakref.WeakKeyDictionary[Lease, Tenure] = weakref.WeakKeyDictionary()
+        # So that a worker which takes a call over does not store its values again.
+        self._loaded = weakref.WeakValueDictionary[object, reads.Facts]()
 
     def _driver(self, holds_something: Callable[[], bool]) -> Driver:
         raise NotImplementedError
 
-    def _database(self) -> _Database:
+    def _database(self) -> Database:
         if (database := self._current) is not None and database.process == os.getpid():
             return database
         with _guard:
             if self._current is database or self._current is None:
-                self._current = _Database(self)
+                self._current = Database(self, self._driver)
             return self._current
 
-    def _tenure(self, lease: Lease) -> _Tenure:
+    def _tenure(self, lease: Lease) -> Tenure:
         if (tenure := self._tenures.get(lease)) is None:
-            tenure = self._tenures[lease] = _Tenure(self._database())
-            tenure.database.leases.add(lease)
-        if tenure.database.writer.closing:
-            raise ClaimLostError("the store is closed")
-        if tenure.database.process != os.getpid():
-            raise ClaimLostError("the call belongs to the process that this one was forked from")
+            tenure = self._tenures[lease] = Tenure(self._database(), lease.token)
+        tenure.check()
         return tenure
 
-    async def _open(self) -> _Database:
+    async def _open(self) -> Database:
         database = self._database()
         if not database.is_ready:
             await database.writer.open(self._timeout)
@@ -185,40 +124,23 @@ class SQLStore:
         with _guard:
             self._entries[os.getpid()] -= 1
             database = None if self._entries[os.getpid()] else self._detach()
-        await _close(database)
+        if database is not None:
+            await database.aclose()
 
     async def aclose(self) -> None:
         """Close the connections. To other workers, this store's open calls are then dead."""
-        await _close(self._detach())
+        if (database := self._detach()) is not None:
+            await database.aclose()
 
-    def _detach(self) -> _Database | None:
+    def _detach(self) -> Database | None:
         with _guard:
             database, self._current = self._current, None
             return database
 
     async def _read(self, work: Callable[..., T], *arguments: Any, is_long: bool = False) -> T:
-        """Run `work(driver, *arguments)` in a thread, until the database can be reached."""
-        database, failure = await self._open(), None
-        read, deadline = (
-            partial(work, database.driver, *arguments),
-            trio.current_time() + self._timeout,
-        )
-        limiter = None if is_long else database.readers.get()
-        with trio.move_on_at(math.inf if is_long else deadline):
-            while trio.current_time() < deadline:
-                if database.writer.closing:
-                    raise StoreError("the store is closed")
-                try:
-                    return await trio.to_thread.run_sync(
-                        read, abandon_on_cancel=True, limiter=limiter
-                    )
-                except Unavailable as error:
-                    failure = error
-                await trio.sleep(RETRY_SECONDS)
-        raise StoreError(
-            f"the store could not be read in {self._timeout:g} s: "
-            f"{failure or 'the database does not answer'}"
-        ) from (failure and failure.__cause__)
+        """Run `work(driver, *arguments)` in a thread."""
+        database = await self._open()
+        return await database.read(lambda it: work(it, *arguments), self._timeout, is_long=is_long)
 
     async def _write(self, write: Write, *, flush: bool = True) -> list[Row]:
         await checkpoint_if_cancelled()
@@ -267,13 +189,15 @@ class SQLStore:
         if take_from is not None:
             write.add(sql.TAKE_LOCK, id, ours, lease.token, take_from)
         write.add(sql.READ_TURNS, id, min(last, _TURNS_READ_WITH_LOCK), lease.token)
-        # A lock need not be flushed: the commit shows whether it is still held.
-        while not (rows := await self._write(write, flush=False)) or rows[0][1] is None:
-            pass  # Its holder let go between our statements.
-        _, token, owner, count = rows[0][:4]
-        if (token, owner) != (lease.token, ours):
+        with tenure.changing():
+            # A lock need not be flushed: the commit shows whether it is still held.
+            while not (rows := await self._write(write, flush=False)) or rows[0][1] is None:
+                pass  # Its holder let go between our statements.
+            _, token, owner, count = rows[0][:4]
+            if (token, owner) == (lease.token, ours):
+                tenure.conversations.add(id)
+        if id not in tenure.conversations:
             return Holder(token, owner in await self._read(reads.live_owners, [owner]))
-        tenure.conversations.add(id)
         if min(count, last) > _TURNS_READ_WITH_LOCK or any(row[-2] for row in rows):
             return await self._read(reads.read_history, id, last)
         if sum(len(row[-1] or "") for row in rows) < _DECODED_ON_THE_LOOP:
@@ -300,8 +224,7 @@ class SQLStore:
         owner = tenure.database.driver.owner
         write.keys.add(("call", id))
         if header.token:
-            tenure.took_over = True
-            write.add(sql.CLAIM, id, owner, lease.token, header.token, header.updated)
+            write.add(sql.CLAIM, id, owner, lease.token, header.token, header.updated, header.state)
         else:
             check_id(id, "call_id")
             if header.conversation is not None:
@@ -309,38 +232,30 @@ class SQLStore:
             write.add(sql.CLAIM_NEW, *header_row(header, lease.token, owner))
         write.add(sql.READ_HEADERS, id)
         # Nothing is done under a claim before a later write, which flushes this one too.
-        claimed = any(row[-2] == lease.token for row in await self._write(write, flush=False))
-        if claimed:
-            large = self._loaded.pop(header, {})
-            tenure.packer.ids |= large
-            tenure.packer.pinned[id] = {*large.values()}
+        with tenure.changing():
+            claimed = any(row[-2] == lease.token for row in await self._write(write, flush=False))
+            if claimed:
+                loaded = self._loaded.get(_version(header))
+                tenure.note_claim(id, is_new=not header.token, loaded=loaded)
         return claimed
 
-    def _write_of(self, lease: Lease, change: Change) -> tuple[Writer, Write]:
-        tenure = self._tenure(lease)
-        database, write = tenure.database, Write(tenure.packer)
-        may_use_values = tenure.took_over or bool(tenure.packer.ids)
-        write.change(lease, database.driver.owner, change, may_use_values=may_use_values)
-        tenure.conversations.difference_update(change.unlock)
-        return database.writer, write
-
     async def write(self, lease: Lease, change: Change, /, seconds: float) -> None:
-        writer, write = self._write_of(lease, change)
-        await writer.write(write, seconds, flush=True)
+        with (tenure := self._tenure(lease)).changing():
+            await tenure.database.writer.write(tenure.write_of(change), seconds, flush=True)
+            tenure.note_change(change)
 
     async def write_later(self, lease: Lease, change: Change, /) -> None:
-        try:
-            writer, write = self._write_of(lease, change)
-        except (ClaimLostError, UsageError):
-            return
         # A release that a crash of the server lost would hold for as long as this worker lives.
-        writer.write_in_background(write, flush=self.leases_expire or change.call is not None)
+        flush = self.leases_expire or change.call is not None
+        with suppress(ClaimLostError), (tenure := self._tenure(lease)).changing():
+            tenure.database.writer.write_in_background(tenure.write_of(change), flush=flush)
+            tenure.note_change(change)
 
     async def load(self, call_ids: Sequence[str], /) -> list[StoredCall]:
         ids = [id for id in call_ids if _is_storable(id)]
         found = await self._read(reads.calls, ids) if ids else []
-        self._loaded.update({call.header: large for call, large in found if large})
-        return [call for call, _ in found]
+        self._loaded.update({_version(it): facts for it, facts in found if facts.large})
+        return [StoredCall(*call) for call in found]
 
     async def calls(
         self,
@@ -377,5 +292,5 @@ class SQLStore:
         return [Post(id, topic, number, loads(data)) for id, number, data in rows]
 
     async def prune(self) -> None:
-        while write := await self._read(_prune):
+        while write := await self._read(pruning):
             await self._write(write, flush=False)

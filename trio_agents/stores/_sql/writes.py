@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from attrs import evolve
 
-from .._protocol import OPEN_STATES, CallHeader, Change, Lease, StoredCall, Turn, new_token
+from .._protocol import OPEN_STATES, CallHeader, Change, StoredCall, Turn, new_token
 from . import statements as sql
 from .driver import Row, Statement, Work
 from .packing import NEVER, Packed, Packer, as_bytes
@@ -111,13 +111,13 @@ class Write:
             self.add(sql.PUT_FACTS, id, token, *packed[:2])
             self._use_values(packed, sql.ADD_USE_IF_REACHED, id, token)
 
-    def change(self, lease: Lease, owner: int, change: Change, *, may_use_values: bool) -> None:
+    def change(self, token: str, owner: int, change: Change, *, may_use_values: bool) -> None:
         """`may_use_values` tells whether the call's stored facts can refer to large values."""
         for id in change.holds:
             self.keys.add(("conversation", id))
-            self.add(sql.HOLD_LOCK, id, lease.token)
+            self.add(sql.HOLD_LOCK, id, token)
         if change.call is not None:
-            self._change_call(lease, owner, change, change.call, may_use_values)
+            self._change_call(token, owner, change, change.call, may_use_values)
         for other in {it.header.id: it for it in change.others}.values():
             self.put_call(other)
         for id, turn_id in change.drop:
@@ -133,29 +133,29 @@ class Write:
         self.append_turns(change.append)
         for id in change.unlock:
             self.keys.add(("conversation", id))
-            self.add(sql.UNLOCK, id, lease.token)
+            self.add(sql.UNLOCK, id, token)
             if all(id != other for other, _ in change.append):
                 self.add(sql.DROP_EMPTY_CONVERSATION, id)
         if change.release is not None:
             self.keys.add(("call", change.release))
-            self.add(sql.RELEASE_CALL, change.release, new_token(), lease.token)
+            self.add(sql.RELEASE_CALL, change.release, new_token(), token)
 
     def _change_call(
-        self, lease: Lease, owner: int, change: Change, call: StoredCall, may_use_values: bool
+        self, token: str, owner: int, change: Change, call: StoredCall, may_use_values: bool
     ) -> None:
         header, id = call.header, call.header.id
         self.keys.add(("call", id))
-        held = (lease.token, owner) if change.then == "keep" else (new_token(), None)
+        held = (token, owner) if change.then == "keep" else (new_token(), None)
         start = 0 if change.then == "delete" else change.start
         if change.then == "delete":
-            self.add(sql.DELETE_CALL, id, lease.token)
+            self.add(sql.DELETE_CALL, id, token)
             self.add(sql.DROP_POSTS, id)
         elif header.token:
-            self.add(sql.UPDATE_CALL, *header_row(header, *held), lease.token)
+            self.add(sql.UPDATE_CALL, *header_row(header, *held), token)
         else:
-            self.add(sql.CREATE_CALL, *header_row(header, lease.token, owner))
+            self.add(sql.CREATE_CALL, *header_row(header, token, owner))
             if change.then == "release":
-                self.add(sql.RELEASE_CALL, id, held[0], lease.token)
+                self.add(sql.RELEASE_CALL, id, held[0], token)
         if header.token or not call.facts:
             self.add(sql.DROP_FACTS, id, start)
         if not start and may_use_values:
