@@ -19,10 +19,12 @@ from .._vocabulary.requests import ChatRequest, ChatResponse, FinishReason
 from .._vocabulary.results import Result
 from ..memory import _compaction as compaction
 from . import answers, attempts, handoffs, opening, requests, results, spending
-from .call import Call, Suspended
+from .call import Call
+from .control import Suspended
 from .plan import Plan, Question
 from .recovery import recover_if_due
 from .round import Round, with_text_of
+from .tool_run import may_run_again
 
 _UNSET: Any = object()
 
@@ -76,8 +78,8 @@ class AgentLoop:
         entry = call.entry
         assert entry is not None
         self._lender = entry.began.dependencies
-        call.on_stop = partial(self._note_progress, call)
-        call.log.before_flush[call.on_stop] = None
+        call.on_stop = partial(self._on_stop, call)
+        call.log.before_flush[call] = partial(self._note_progress, call)
         if entry.prompted:  # It is resumed, so its reader has nothing to wait for.
             self._may_have_spoken = call.log.ledger.has_crashed and not entry.key
             await self._settle_earlier_life(call, entry)
@@ -86,6 +88,10 @@ class AgentLoop:
         return None
 
     async def _settle_earlier_life(self, call: Call[Any], entry: CallEntry) -> None:
+        for run in entry.own_runs():  # Doubt that cannot be settled ends it before any hook runs.
+            in_doubt = any(it.effect == "in_doubt" for it in run.runs_within())
+            if in_doubt and not (run.returned or may_run_again(run, call.log.tool_of(run))):
+                call.log.add(facts.Stopped(run.key, "crashed"))
         await call.undo(entry.key)
         if call.unsettled:
             call.abort()
@@ -112,7 +118,7 @@ class AgentLoop:
         if plan.prices:
             observer.prices = {**observer.prices, **plan.prices}
         await spending.require_price(call, plan.model)
-        self._toolbox = await opening.toolbox_for(plan, question, invocation)
+        self._toolbox = await opening.toolbox_for(call, plan, question)
         instructions = self._toolbox.instruct([SystemMessage(system)] if system else [])
         instructions = plan.output.instruct(instructions) if plan.output else instructions
         self._prompting.system = instructions[0].text if instructions else None
@@ -128,7 +134,7 @@ class AgentLoop:
 
     def _last_round(self, call: Call[Any], entry: CallEntry) -> int:
         """Each message that is sent in gets a round beyond the limit."""
-        return call.limits.rounds + len(entry.queued) + sum(len(it.steering) for it in entry.rounds)
+        return call.limits.rounds + entry.messages_sent
 
     def _round_limit(self, call: Call[Any]) -> errors.RoundLimitError:
         return errors.RoundLimitError(
@@ -222,8 +228,6 @@ class AgentLoop:
         if not await round.run_tools():
             await trio.lowlevel.checkpoint_if_cancelled()
             call.suspend()
-            if waits := [it.waiting.until for it in call.log.ledger.waiting() if it.waiting]:
-                self._first.shared.recover_by(min(waits))
             raise Suspended
         done = [run for run in runs if run.message and history.true_result(run).status == "ok"]
         if last := next(filter(self._ends_call, done), None):
@@ -333,6 +337,10 @@ class AgentLoop:
             if call.steer(facts.Steered(entry.key, message, id)):
                 return
         raise errors.CallStoppedError("it is too late to send a message into this call")
+
+    def _on_stop(self, call: Call[Any]) -> None:
+        self._note_progress(call)
+        self._round = None  # It refers to the call, which must not wait for the cycle collector.
 
     def _note_progress(self, call: Call[Any]) -> None:
         """Add the facts that change too often to be added each time."""

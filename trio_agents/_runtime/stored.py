@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Self, final
 
+import trio
 from attrs import evolve, frozen
 
 from .._ledger import decisions, facts, records
@@ -139,6 +140,7 @@ def record_of(
         error_kind=cause and cause.error and cause.error.kind,
         stopped=root.stopped and root.stopped.reason,
         due=header.due,
+        has_turn=root.turn_stored is not None and root.turn_stored.final,
         message=root.prompt,
         queued=root.queued,
     )
@@ -176,5 +178,10 @@ async def close_empty(store: DurableStore, found: Found) -> CallRecord | None:
     header = evolve(
         found.header, state="undone", expires=time.time() + store.keep_results_for, due=None
     )
-    await log.write(store, Change(call=StoredCall(header), then="release"), None)
+    try:
+        await log.write(store, Change(call=StoredCall(header), then="release"), None)
+    except BaseException:
+        with trio.CancelScope(shield=True):
+            await store.write_later(log.lease, Change(release=header.id))
+        raise
     return record_of(header, found.ledger, "undone")
