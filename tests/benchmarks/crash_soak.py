@@ -21,12 +21,14 @@ from pathlib import Path
 import trio
 
 from tests.durable.world import ROOT, Place, World, booking, by_round
+from tests.support.outages import until_nothing_is_open
 from tests.support.postgres import PostgresServer
 from tests.support.trips import assert_valid, statuses
-from trio_agents import Agent, Calls, ModelError
+from trio_agents import Agent, ModelError
 from trio_agents.testing import Pause
 
 AT_ONCE = 8
+TIMES = {"dead_after": 5, "restart_grace": 5}
 
 
 def agent_of(store, world):
@@ -69,7 +71,7 @@ async def work(folder, dsn, first, last):
                 outcome = type(error).__name__
             world.write("end", number, outcome)
 
-    async with Place(folder, dsn).store() as store, trio.open_nursery() as background:
+    async with Place(folder, dsn).store(**TIMES) as store, trio.open_nursery() as background:
         agent = agent_of(store, world)
         background.start_soon(lambda: agent.keep_recovering(every=0.2))
         async with trio.open_nursery() as nursery:
@@ -81,8 +83,7 @@ async def work(folder, dsn, first, last):
 async def audit(place, world, calls, killed):
     """Raises unless every call happened wholly or not at all, and once."""
     async with place.store(restart_grace=0) as store:
-        report = await agent_of(store, world).recover()
-        assert not (report.unsettled or await Calls(store).list())
+        await until_nothing_is_open(agent_of(store, world))
         histories = [await store.read(str(number)) for number in range(calls)]
     makers, undoers = defaultdict(list), defaultdict(list)
     for kind, processes in ("book", makers), ("unbook", undoers):
@@ -90,7 +91,9 @@ async def audit(place, world, calls, killed):
             processes[item, key].append(process)
     standing = Counter(item for item, _ in makers.keys() - undoers.keys())
     outcomes = {number: outcome for number, outcome, _ in world.lines("end")}
-    assert set(outcomes.values()) <= {"returned", "ModelError"}, Counter(outcomes.values())
+    # A crash of the server may drop a claim under which nothing had been done yet.
+    ends = Counter(outcomes.values())
+    assert ends.keys() <= {"returned", "ModelError", "ClaimLostError"}, ends
     committed = 0
     for number, history in enumerate(histories):
         assert_valid(history)
@@ -107,6 +110,7 @@ async def audit(place, world, calls, killed):
         "committed": committed,
         "cut off by a kill": len(world.lines("begin")) - len(outcomes),
         "kills": len(killed),
+        "claims dropped by a restart": ends["ClaimLostError"],
         "effects": sum(map(bool, makers.values())),
         "effects undone by another process": len(taken_over),
         "tools rerun with one key": sum(len(it) > 1 for it in makers.values()),

@@ -15,11 +15,6 @@ def through(port, place):
 
 
 @pytest.fixture
-def postgres(tmp_path):
-    return Place(tmp_path, shared_server().new_database())
-
-
-@pytest.fixture
 def pooled(postgres):
     """The database of `postgres`, through PgBouncer."""
     with pgbouncer(shared_server().port) as port:

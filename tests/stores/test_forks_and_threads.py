@@ -10,8 +10,9 @@ import pytest
 import trio
 
 from tests.durable.world import booking, by_round
-from tests.stores.support import HELLO, two_rounds
+from tests.stores.support import HELLO
 from tests.support.bank import eventually
+from tests.support.outages import two_rounds
 from tests.support.trips import statuses
 from trio_agents import Agent, Calls
 from trio_agents.stores import MemoryStore

@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.durable.world import Place
-from tests.stores.support import HELLO, two_rounds, until_nothing_is_open
+from tests.stores.support import HELLO
+from tests.support.outages import two_rounds, until_nothing_is_open
 from tests.support.postgres import shared_server
 from tests.support.trips import statuses
 from trio_agents import CompensationError, StoreError, UserMessage

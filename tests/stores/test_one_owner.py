@@ -4,8 +4,9 @@ import pytest
 import trio
 
 from tests.durable.world import by_round
-from tests.stores.support import QUICK, Forwarding, two_rounds, until_nothing_is_open
+from tests.stores.support import Forwarding
 from tests.support.bank import eventually
+from tests.support.outages import QUICK, two_rounds, until_nothing_is_open
 from tests.support.trips import statuses
 from trio_agents import (
     Agent,
@@ -19,7 +20,6 @@ from trio_agents import (
     ToolContext,
     tool,
 )
-from trio_agents.stores import Change, Lease
 from trio_agents.testing import tool_call
 
 
@@ -229,13 +229,3 @@ async def test_entering_ones_own_conversation_through_another_object_raises(new_
     with trio.fail_after(20), pytest.raises(ReentrantCallError):
         await agent.run("go", conversation="c")
     assert (await Agent(by_round("Free."), store=store).run("go", conversation="c")).output
-
-
-async def test_the_wait_for_another_workers_conversation_has_a_limit(place):
-    async with place.store() as store, place.store() as other:
-        await store.lock(lease := Lease(), "c", None)
-        waiter = Agent(by_round("Free."), store=other, limits=Limits(wait_timeout=0.2))
-        with pytest.raises(BusyError, match="has held conversation 'c'"):
-            await waiter.run("go", conversation="c")
-        await store.write(lease, Change(unlock=["c"]), 30)
-        assert (await waiter.run("go", conversation="c")).output == "Free."

@@ -10,7 +10,8 @@ import pytest
 import trio
 
 from tests.durable.world import by_round
-from tests.stores.support import HELLO, QUICK, two_rounds
+from tests.stores.support import HELLO
+from tests.support.outages import QUICK, two_rounds
 from tests.support.postgres import free_port
 from trio_agents import (
     Agent,

@@ -5,8 +5,9 @@ import trio
 from attrs import evolve
 
 from tests.durable.world import booking, by_round
-from tests.stores.support import HELLO, QUICK, Forwarding, OwnStore
+from tests.stores.support import HELLO, Forwarding, OwnStore
 from tests.support.bank import APPROVAL, charging
+from tests.support.outages import QUICK
 from tests.support.trips import statuses
 from trio_agents import (
     Agent,

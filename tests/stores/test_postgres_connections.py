@@ -5,12 +5,14 @@ import trio
 
 from tests.durable.world import booking, by_round
 from tests.stores.conftest import through
-from tests.stores.support import HELLO, QUICK, count, two_rounds, until_nothing_is_open
+from tests.stores.support import HELLO, count
+from tests.support.bank import eventually
+from tests.support.outages import QUICK, two_rounds, until_nothing_is_open
 from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import shared_server
 from tests.support.trips import statuses
 from trio_agents import Agent, CommitUnknownError, CompensationError, StoreError, UserMessage
-from trio_agents.stores import Holder, Lease
+from trio_agents.stores import Change, Holder, Lease
 from trio_agents.testing import check_durable_store, no_stalls
 
 FAILURES = ["cut request", "drop request", "cut reply", "drop reply", "stall", "delay"]
@@ -205,13 +207,19 @@ async def test_a_locked_row_stops_only_its_own_writes(postgres):
         assert (await store.read("locked"), await store.read("free")) == (HELLO * 2, HELLO * 3)
 
 
-async def test_an_idle_store_sends_nothing_so_that_a_rented_server_can_sleep(proxied, proxy, world):
-    async with proxied.store(dead_after=0.6) as store:
-        await (agent := world.trip(store)).run("go", conversation="c")
-        await trio.sleep(0.3)
+async def test_an_idle_store_sends_nothing(proxied, proxy, world, monkeypatch):
+    async def is_quiet():
         before = proxy.requests
-        await trio.sleep(0.5)
-        assert proxy.requests == before and agent.store is store
+        await trio.sleep(0.8)
+        return proxy.requests == before
+
+    monkeypatch.setattr("trio_agents.stores._sql.database._PRUNE_SECONDS", 0.1)
+    async with proxied.store(dead_after=0.6) as store:
+        await world.trip(store).run("go", conversation="c")
+        await store.lock(lease := Lease(), "c", None)
+        assert not await is_quiet()
+        await store.write(lease, Change(unlock=["c"]), 30)
+        await eventually(is_quiet)
 
 
 @pytest.mark.parametrize(
@@ -251,21 +259,6 @@ async def test_each_write_but_the_taking_of_a_conversation_is_flushed(postgres, 
         await agent.run("go", conversation="c")
         seen = postgres.sql("SELECT setting FROM seen ORDER BY id")
     assert seen == [("off",), ("on",), ("on",), ("on",)]
-
-
-async def test_an_error_at_the_commit_itself_is_not_taken_for_an_outage(postgres):
-    async with postgres.store() as store:
-        postgres.sql(
-            "CREATE FUNCTION fail() RETURNS trigger LANGUAGE plpgsql AS"
-            " $$BEGIN RAISE disk_full USING MESSAGE = 'No space left on device'; END$$;"
-            " CREATE CONSTRAINT TRIGGER t AFTER INSERT ON trio_agents_history INITIALLY DEFERRED"
-            " FOR EACH ROW EXECUTE FUNCTION fail()"
-        )
-        with pytest.raises(StoreError, match=r"^PostgreSQL: No space left"):
-            await store.add("c", HELLO)
-        postgres.sql("DROP TRIGGER t ON trio_agents_history")
-        await store.add("c", HELLO)
-        assert await store.read("c") == HELLO
 
 
 async def test_a_live_call_outlasts_a_crash_of_the_server(postgres, proxied, proxy, world):

@@ -10,7 +10,8 @@ import pytest
 import trio
 
 from tests.durable.world import ROOT, Place
-from tests.stores.support import HELLO, two_rounds
+from tests.stores.support import HELLO
+from tests.support.outages import two_rounds
 from trio_agents import (
     Calls,
     DefinitionError,

@@ -35,7 +35,7 @@ TARGETS = {
     "arguments": ("texts", "_typing _tools"),
     "text": ("texts", "_typing _vocabulary providers cli rag"),
     "messages": ("stored", "_vocabulary"),
-    "journal": ("stored", "_runtime.journal stores"),
+    **dict.fromkeys(["format-1", "facts"], ("stored", "_ledger _runtime stores")),
     "web": ("uploads", "web"),
     "documents": ("uploads", "rag"),
 }

@@ -1,17 +1,16 @@
 """What a store gives back, once something has damaged it."""
 
-import shutil
+import gzip
 import sqlite3
 import tempfile
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 
 import trio
 
 import trio_agents as ta
-from tests.durable import test_old_files
-from tests.durable.world import World
-from trio_agents.stores import SQLiteStore
+from tests.stores.old import scenes
 
 
 def messages(data):
@@ -40,41 +39,67 @@ def conversations():
         ).encode()
 
 
-OLD_FILE = Path(test_old_files.__file__).with_name("format-1.sqlite")
+# For each format, the table of calls, and the table and column that have their JSON.
+TABLES = {1: ("calls", "steps", "entries"), 2: ("headers", "facts", "data")}
 
 
-def journals():
-    """A call's id on the first line, its stored result on the next, and then each step."""
-    with closing(sqlite3.connect(f"file:{OLD_FILE}?immutable=1", uri=True)) as database:
-        for id, result in database.execute("SELECT id, result FROM trio_agents_calls").fetchall():
-            steps = "SELECT entries FROM trio_agents_steps WHERE call = ? ORDER BY id"
-            lines = [id, result or "", *[row[0] for row in database.execute(steps, [id])]]
-            yield "\n".join(lines).encode()
+@cache
+def old_file(version):
+    path = Path(scenes.__file__).with_name(f"format-{version}.sqlite.gz")
+    return gzip.decompress(path.read_bytes())
 
 
-async def go_on(folder, id):
-    async with SQLiteStore(folder / "store", resumable_for=1e11, keep_results_for=1e11) as store:
-        agent = test_old_files.build(World(folder / "ledger"), store, "Done.")
+@contextmanager
+def copy_of(version):
+    # In memory where that is possible, as each input waits for several flushes.
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as at:
+        (path := Path(at, "store")).write_bytes(old_file(version))
+        with closing(sqlite3.connect(path, isolation_level=None)) as database:
+            yield path, database
+
+
+def rows_of(version, database, id):
+    _, table, column = TABLES[version]
+    query = f"SELECT rowid, {column} FROM trio_agents_{table} WHERE call = ? ORDER BY rowid"
+    return database.execute(query, [id]).fetchall()
+
+
+def journals(version):
+    """A call's id on the first line, and then each of its rows."""
+    with copy_of(version) as (_, database):
+        for id in scenes.SCENES:
+            lines = [text for _, text in rows_of(version, database, id)]
+            if 0 < sum(map(len, lines)) < 20_000:
+                yield "\n".join([id, *lines]).encode()
+
+
+async def go_on(path, id):
+    scenes.is_first_life = False
+    scenes.refunded.clear()
+    async with scenes.open_store(str(path)) as store:
+        agent, _ = scenes.agents(id, scenes.SCENES[id], store)
         await ta.Calls(store).list()
         await agent.recover()
         with suppress(ta.TrioAgentsError), trio.fail_after(20):
-            await agent.resume(id, ta.Allow() if id == "parked" else None)
+            await agent.resume(id, ta.Allow() if id.startswith("parked") else None)
 
 
-def journal(data):
-    id, result, *steps = [*data.decode("utf-8", "replace").split("\n"), ""]
-    # In memory where that is possible, as each input waits for several flushes.
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if Path("/dev/shm").is_dir() else None) as at:
-        shutil.copy(OLD_FILE, Path(at, "store"))
-        with closing(sqlite3.connect(Path(at, "store"))) as database, database:
-            database.execute("DELETE FROM trio_agents_steps")
-            database.execute("DELETE FROM trio_agents_calls WHERE id != ?", [id])
-            database.execute("UPDATE trio_agents_calls SET result = ?", [result or None])
-            database.executemany(
-                "INSERT INTO trio_agents_steps (call, entries) VALUES (?, ?)",
-                [(id, step) for step in steps if step],
-            )
-        trio.run(go_on, Path(at), id)
+def journal(version, data):
+    id, *lines = data.decode("utf-8", "replace").split("\n")
+    calls, table, column = TABLES[version]
+    if id in scenes.SCENES:
+        with copy_of(version) as (path, database):
+            database.execute(f"DELETE FROM trio_agents_{calls} WHERE id != ?", [id])
+            if version == 1:
+                database.execute("DELETE FROM trio_agents_turns")
+            for (row, _), line in zip(rows_of(version, database, id), lines, strict=False):
+                update = f"UPDATE trio_agents_{table} SET {column} = ? WHERE rowid = ?"
+                database.execute(update, [line, row])
+            trio.run(go_on, path, id)
 
 
-TARGETS = {"messages": (messages, conversations), "journal": (journal, journals)}
+TARGETS = {
+    "messages": (messages, conversations),
+    "format-1": (partial(journal, 1), partial(journals, 1)),
+    "facts": (partial(journal, 2), partial(journals, 2)),
+}

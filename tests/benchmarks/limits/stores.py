@@ -1,4 +1,4 @@
-"""Durable stores and recovery, on SQLite."""
+"""Stores and recovery, on SQLite unless a row names another."""
 
 import sqlite3
 import time
@@ -9,9 +9,10 @@ import trio
 from pytest import raises
 
 import trio_agents as ta
-from tests.durable.world import by_round, die_during
+from tests.durable.world import Place, by_round, die_during
+from tests.support.postgres import shared_server
 from trio_agents import Agent, UserMessage
-from trio_agents.stores import SQLiteStore
+from trio_agents.stores import Lease, SQLiteStore
 from trio_agents.testing import Pause, tool_call
 
 from .trials import CLOCK, DAY, Gauge, booking, later, row, scripted, together
@@ -77,20 +78,21 @@ def watch_sqlite(on_statement):
 @row("Writes that share a transaction")
 async def _():
     watch_sqlite((statements := []).append)
+    ids = map(str, range(2000))
     async with SQLiteStore(FILE) as store:
         async with trio.open_nursery() as nursery:
             with locked():
-                nursery.start_soon(together, partial(store.add, "c", HELLO), 2000)
+                nursery.start_soon(together, lambda: store.add(next(ids), HELLO), 2000)
                 await trio.sleep(1)
-        assert len(await store.read("c")) == 2000
+        assert len(await store.conversations()) == 2000
     transactions = "\n".join(statements).split("COMMIT")
-    assert max(it.count("INSERT INTO trio_agents_turns") for it in transactions) == 512
+    assert max(it.count("INSERT INTO trio_agents_history") for it in transactions) == 512
 
 
 @row("Reads of durable stores at once")
 async def _():
     def dawdle(statement):
-        if statement.startswith("SELECT messages"):
+        if statement.startswith("SELECT c.id"):
             with gauge:
                 time.sleep(0.05)
 
@@ -104,6 +106,25 @@ async def _():
 def traveller(book, last="Done.", **options):
     model = by_round(tool_call("book"), last, "Done.")
     return Agent(model, **{"tools": [book], "store": SQLiteStore(FILE), **options})
+
+
+@row("Finished calls that a `MemoryStore` keeps")
+async def _():
+    agent = scripted("a")
+    for number in range(1001):
+        await agent.run("go", call_id=str(number))
+    kept = await ta.Calls(agent.store).list("committed")
+    assert [record.id for record in kept] == [*map(str, range(1, 1001))]
+
+
+@row("A PostgreSQL worker's silence")
+async def _():
+    place = Place(".", shared_server().new_database())
+    async with place.store() as store, place.store(restart_grace=0) as other:
+        await store.lock(Lease(), "c", None)  # Nothing keeps the lease, so no heartbeat follows.
+        for seconds, is_live in (11, True), (2, False):
+            await trio.sleep(seconds)
+            assert (await other.lock(Lease(), "c", None)).live == is_live
 
 
 @row("Dead calls that one `recover()` undoes at once")

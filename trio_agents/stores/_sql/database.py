@@ -46,19 +46,20 @@ class Database:
     def __init__(self, store: object, driver: Callable[[Callable[[], bool]], Driver]) -> None:
         self.holders: weakref.WeakSet[Tenure] = weakref.WeakSet()
         self.driver = driver(partial(bool, self.holders))
-        self.process, self.is_ready = os.getpid(), False
+        self.process, self.is_ready, self.was_used = os.getpid(), False, False
         self._readers = PerRun(lambda: trio.CapacityLimiter(READERS))
         self._prune_at = time.monotonic() + _PRUNE_SECONDS
         self.writer = Writer(self.driver, self._on_idle)
         self._finalizer = weakref.finalize(store, self._close)
 
     def _on_idle(self) -> None:
-        if self.is_ready and time.monotonic() > self._prune_at:
-            self._prune_at = time.monotonic() + _PRUNE_SECONDS
+        """A store that nobody uses leaves the database alone, as a rented one may then sleep."""
+        if self.is_ready and self.was_used and time.monotonic() > self._prune_at:
+            self._prune_at, self.was_used = time.monotonic() + _PRUNE_SECONDS, False
             self.driver.forget_dead_owners()
             if write := pruning(self.driver):
                 self.writer.write_in_background(write, flush=False)
-                self._prune_at = time.monotonic() + 0.2  # There may be more.
+                self._prune_at, self.was_used = time.monotonic() + 0.2, True  # There may be more.
 
     async def read(self, work: Callable[[Driver], T], seconds: float, *, is_long: bool) -> T:
         """Run it in a thread, until the database can be reached. A long one is not cut short."""
@@ -110,6 +111,7 @@ class Tenure:
     def changing(self) -> Iterator[None]:
         """Around a write. If that raises, the lease may hold anything until its next one."""
         self.database.holders.add(self)
+        self.database.was_used = True
         self._under_way += 1
         try:
             yield

@@ -41,22 +41,24 @@ class Packer:
     def pack(self, data: Any) -> Packed:
         refs: list[Any] = []
         values: dict[int, Large] = {}
-
-        def without_large(item: Any, path: tuple[int | str, ...]) -> Any:
-            if type(item) is dict:
-                return {key: without_large(it, (*path, key)) for key, it in item.items()}
-            if type(item) in (list, tuple):
-                return [without_large(it, (*path, at)) for at, it in enumerate(item)]
-            if type(item) is bytes or (type(item) is str and len(item) >= LARGE):
-                id = self.ids.get(item) or self.ids.setdefault(item, new_id())
-                values[id] = item
-                refs.append([path, id, type(item) is str])
-                return None
-            return item
-
         if has_large(data):
-            data = without_large(data, ())
+            data = self._without_large(data, (), refs, values)
         return Packed(dumps(refs).decode() if refs else None, dumps(data).decode(), values)
+
+    def _without_large(
+        self, item: Any, path: tuple[int | str, ...], refs: list[Any], values: dict[int, Large]
+    ) -> Any:
+        inner = self._without_large
+        if type(item) is dict:
+            return {key: inner(it, (*path, key), refs, values) for key, it in item.items()}
+        if type(item) in (list, tuple):
+            return [inner(it, (*path, at), refs, values) for at, it in enumerate(item)]
+        if type(item) is bytes or (type(item) is str and len(item) >= LARGE):
+            id = self.ids.get(item) or self.ids.setdefault(item, new_id())
+            values[id] = item
+            refs.append([path, id, type(item) is str])
+            return None
+        return item
 
     def pack_turn(self, turn: Turn) -> Packed:
         return self.pack({"messages": [*map(message_to_stored, turn.messages)], **turn.details})

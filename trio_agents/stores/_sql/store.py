@@ -144,7 +144,8 @@ class SQLStore:
 
     async def _write(self, write: Write, *, flush: bool = True) -> list[Row]:
         await checkpoint_if_cancelled()
-        return await (await self._open()).writer.write(write, self._timeout, flush=flush)
+        (database := await self._open()).was_used = True
+        return await database.writer.write(write, self._timeout, flush=flush)
 
     # Conversations.
 
