@@ -9,14 +9,14 @@ import sys
 import tempfile
 import time
 import tracemalloc
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 
 import trio
 
 from tests.durable.world import ROOT, Place, World, by_round
-from tests.support.postgres import shared_server
+from tests.support.postgres import PostgresServer
 from trio_agents import Agent, AssistantMessage, Limits, TrioAgentsError, UserMessage, tool
 from trio_agents.memory import MessageWindow, TokenWindow
 from trio_agents.testing import ScriptedModel, tool_call
@@ -141,13 +141,12 @@ async def death(new_place):
 def main(words):
     def new_place():
         folder = tempfile.mkdtemp(dir=root)
-        return Place(
-            folder, f"{folder}/a.db" if kind == "SQLite" else shared_server().new_database()
-        )
+        return Place(folder, f"{folder}/a.db" if kind == "SQLite" else server.new_database())
 
     logging.disable()
     kinds, jobs = ["SQLite", "PostgreSQL"], [window, recovery, death]
-    with tempfile.TemporaryDirectory() as root:
+    with tempfile.TemporaryDirectory() as root, ExitStack() as afterwards:
+        afterwards.callback((server := PostgresServer()).remove)
         for kind in [it for it in kinds if it in words] or kinds:
             print(f"\n| {kind} | Wall | CPU | Peak memory |\n| --- | --- | --- | --- |", flush=True)
             for job in [it for it in jobs if it.__name__ in words] or jobs:

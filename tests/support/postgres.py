@@ -28,9 +28,10 @@ def without_root(folder):
 
 
 class PostgresServer:
-    """It listens on loopback only."""
+    """It listens on loopback only. Unless it `flushes`, it survives only crashes of its own."""
 
-    def __init__(self):
+    def __init__(self, *, flushes=True):
+        self._fsync = "on" if flushes else "off"
         self._programs = Path(shutil.which("initdb")).resolve().parent
         self._folder = Path(tempfile.mkdtemp(prefix="trio-agents-postgres-"))
         self._user = without_root(self._folder)
@@ -47,9 +48,9 @@ class PostgresServer:
         assert done.returncode == 0, done.stdout + done.stderr
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories="
-        self._run("pg_ctl", "-w", "-l", self._folder / "log", "-o", options, "start")
+        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync={self._fsync}"
         self.running = True
+        self._run("pg_ctl", "-w", "-l", self._folder / "log", "-o", options, "start")
 
     def stop(self, mode="fast"):
         """The mode `immediate` is as good as a crash."""
@@ -67,6 +68,7 @@ class PostgresServer:
         name, server = f"test_{next(self._numbers)}", f"postgresql://postgres@127.0.0.1:{self.port}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
+            connection.execute("CHECKPOINT")  # Or a restart would make every database again.
         return f"{server}/{name}"
 
 
@@ -77,7 +79,7 @@ def shared_server():
     pytest.importorskip("psycopg_pool")
     if shutil.which("initdb") is None:
         pytest.skip("PostgreSQL's initdb is not on PATH")
-    server = PostgresServer()
+    server = PostgresServer(flushes=False)
     atexit.register(server.remove)
     return server
 

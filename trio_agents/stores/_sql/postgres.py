@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Unpack
 
-from ..._vocabulary.errors import DefinitionError
+from ..._vocabulary.errors import DefinitionError, MissingExtraError
 from ..._vocabulary.extras import needs_extra
 from .._options import StoreOptions
 from .driver import Driver
@@ -61,6 +61,8 @@ class PostgresStore(SQLStore):
         **options: Unpack[StoreOptions],
     ) -> None:
         super().__init__(**options)
+        if psycopg.__version__.startswith(("3.0.", "3.1.", "3.2.")):  # They cannot end a wait.
+            raise MissingExtraError("PostgresStore needs psycopg 3.3; install the extra again")
         for name, value in ("dead_after", dead_after or None), ("restart_grace", restart_grace):
             if not isinstance(value, int | float) or not 0 <= value < math.inf:
                 raise DefinitionError(f"{name} is a number of seconds, not {value!r}")
