@@ -82,7 +82,8 @@ async def work(folder, dsn, first, last):
 
 async def audit(place, world, calls, killed):
     """Raises unless every call happened wholly or not at all, and once."""
-    async with place.store(restart_grace=0) as store:
+    place.declare_dead(place.owners())
+    async with place.store() as store:
         await until_nothing_is_open(agent_of(store, world))
         histories = [await store.read(str(number)) for number in range(calls)]
     makers, undoers = defaultdict(list), defaultdict(list)
