@@ -179,7 +179,7 @@ def main():
         "seed": 0,
     }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    options, server = vars(parser.parse_args()), PostgresServer()
+    options, server = vars(parser.parse_args()), PostgresServer(flushes=True)
     try:
         with tempfile.TemporaryDirectory() as folder:
             print(json.dumps(soak(server, folder, **options), indent=1))

@@ -146,7 +146,7 @@ def main(words):
     logging.disable()
     kinds, jobs = ["SQLite", "PostgreSQL"], [window, recovery, death]
     with tempfile.TemporaryDirectory() as root, ExitStack() as afterwards:
-        afterwards.callback((server := PostgresServer()).remove)
+        afterwards.callback((server := PostgresServer(flushes=True)).remove)
         for kind in [it for it in kinds if it in words] or kinds:
             print(f"\n| {kind} | Wall | CPU | Peak memory |\n| --- | --- | --- | --- |", flush=True)
             for job in [it for it in jobs if it.__name__ in words] or jobs:

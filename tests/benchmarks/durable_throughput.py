@@ -123,7 +123,7 @@ def main():
     parser.add_argument("--calls", type=int, default=300)
     parser.add_argument("--repeat", type=int, default=3)
     parser.add_argument("rows", nargs="*")
-    args, server = parser.parse_args(), PostgresServer()
+    args, server = parser.parse_args(), PostgresServer(flushes=True)
     print("| Store | At once | Calls/s | LangGraph | Ratio | CPU per call | LangGraph | Ratio |")
     print("| --- " * 8 + "|")
     try:

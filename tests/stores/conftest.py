@@ -4,7 +4,6 @@ import pytest
 
 from tests.durable.world import Place
 from tests.support.pgbouncer import pgbouncer
-from tests.support.postgres import shared_server
 from tests.support.tcp_proxy import TcpProxy
 
 
@@ -15,15 +14,15 @@ def through(port, place):
 
 
 @pytest.fixture
-def pooled(postgres):
+def pooled(postgres, postgres_server):
     """The database of `postgres`, through PgBouncer."""
-    with pgbouncer(shared_server().port) as port:
+    with pgbouncer(postgres_server.port) as port:
         yield through(port, postgres)
 
 
 @pytest.fixture
-def proxy():
-    with TcpProxy(shared_server().port) as proxy:
+def proxy(postgres_server):
+    with TcpProxy(postgres_server.port) as proxy:
         yield proxy
 
 

@@ -9,7 +9,6 @@ from tests.stores.support import HELLO, count
 from tests.support.bank import eventually
 from tests.support.outages import QUICK, two_rounds, until_nothing_is_open
 from tests.support.pgbouncer import pgbouncer
-from tests.support.postgres import shared_server
 from tests.support.trips import statuses
 from trio_agents import Agent, CommitUnknownError, CompensationError, StoreError, UserMessage
 from trio_agents.stores import Change, Holder, Lease
@@ -261,7 +260,9 @@ async def test_each_write_but_the_taking_of_a_conversation_is_flushed(postgres, 
     assert seen == [("off",), ("on",), ("on",), ("on",)]
 
 
-async def test_a_live_call_outlasts_a_crash_of_the_server(postgres, proxied, proxy, world):
+async def test_a_live_call_outlasts_a_crash_of_the_server(
+    postgres_server, postgres, proxied, proxy, world
+):
     async def crash():
         proxy.go_down()
         await trio.to_thread.run_sync(lambda: (server.stop("immediate"), server.start()))
@@ -270,7 +271,7 @@ async def test_a_live_call_outlasts_a_crash_of_the_server(postgres, proxied, pro
             assert not (await world.trip(other).recover()).undone
         proxy.is_down = False
 
-    server = shared_server()
+    server = postgres_server
     async with proxied.store(dead_after=0.3) as store:
         result = await two_rounds(world, store, crash).run("go", conversation="c")
         assert await store.read("c") == list(result.messages)

@@ -30,7 +30,7 @@ def without_root(folder):
 class PostgresServer:
     """It listens on loopback only. Unless it `flushes`, it survives only crashes of its own."""
 
-    def __init__(self, *, flushes=True):
+    def __init__(self, *, flushes=False):
         self._fsync = "on" if flushes else "off"
         self._programs = Path(shutil.which("initdb")).resolve().parent
         self._folder = Path(tempfile.mkdtemp(prefix="trio-agents-postgres-"))
@@ -79,7 +79,7 @@ def shared_server():
     pytest.importorskip("psycopg_pool")
     if shutil.which("initdb") is None:
         pytest.skip("PostgreSQL's initdb is not on PATH")
-    server = PostgresServer(flushes=False)
+    server = PostgresServer(flushes="PYTEST_CURRENT_TEST" not in os.environ)  # Benchmarks need to.
     atexit.register(server.remove)
     return server
 
