@@ -7,11 +7,13 @@ A row is named by its store, or by its store and concurrency, as in `PostgreSQL/
 
 Both sides have an in-process scripted model, async tools that do nothing, a new conversation for
 each call, and the database's default of a flush at each commit. LangGraph runs a bare
-`StateGraph` with `durability="sync"`. Runs alternate, and the best of each side counts.
+`StateGraph` with `durability="sync"`. Runs alternate, and the best of each side counts. What
+both libraries have imported is frozen out of the cycle collector's way, for both.
 """
 
 import argparse
 import asyncio
+import gc
 import itertools
 import tempfile
 import time
@@ -54,6 +56,7 @@ async def ours(place, calls, at_once):
         for _ in todo:
             result = await agent.run("go", conversation=next(conversations))
             assert len(result.messages) == 6
+            model.requests.clear()
 
     async with place.store() as store:
         agent = Agent(model, tools=[booking], store=store)
@@ -106,7 +109,11 @@ async def langgraph(place, calls, at_once):
 def compare(new_place, calls, at_once, repeat):
     runs = {"ours": [], "theirs": []}
     for _ in range(repeat):
+        gc.collect()
+        gc.freeze()
         runs["ours"].append(trio.run(ours, new_place(), calls, at_once))
+        gc.collect()
+        gc.freeze()
         runs["theirs"].append(asyncio.run(langgraph(new_place(), calls, at_once)))
     (wall, cpu), (their_wall, their_cpu) = (
         [min(after[clock] - before[clock] for before, after in side) / calls for clock in (0, 1)]

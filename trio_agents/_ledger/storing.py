@@ -51,17 +51,23 @@ def _one_of(choices: Sequence[object]) -> Converter:
 
 def _message(kinds: tuple[type, ...]) -> Converter:
     check = _checked(kinds).load
-    return Converter(message_to_stored, lambda data: check(message_from_stored(data)))
+
+    def load(data: Any) -> Any:
+        message = check(message_from_stored(data))
+        for call in getattr(message, "tool_calls", ()):
+            if not (isinstance(call.id, str) and isinstance(call.name, str)):
+                raise TypeError("a tool call's name or id is not text")
+        return message
+
+    return Converter(message_to_stored, load)
 
 
 def _tool_call() -> Converter:
-    def load(data: Any) -> ToolCall:
-        call: ToolCall = message_from_stored({**_EMPTY, "parts": [data]}).tool_calls[0]
-        if not (isinstance(call.id, str) and isinstance(call.name, str)):
-            raise TypeError("a tool call's name or id is not text")
-        return call
-
-    return Converter(lambda it: message_to_stored(AssistantMessage([it]))["parts"][0], load)
+    load = _message((AssistantMessage,)).load
+    return Converter(
+        lambda it: message_to_stored(AssistantMessage([it]))["parts"][0],
+        lambda data: load({**_EMPTY, "parts": [data]}).tool_calls[0],
+    )
 
 
 def _record(kind: type) -> Converter:

@@ -98,7 +98,8 @@ class Returned(Value):
 
         form = self.stored()
         if "json" in form:
-            return readable(loads(form["json"]))
+            with suppress(TypeError, ValueError):  # A damaged one must not hide the other calls.
+                return readable(loads(form["json"]))
         if "lost" in form and self._live is not _STORED:
             with suppress(Exception):
                 return loads(dumps(self._live))

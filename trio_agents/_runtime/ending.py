@@ -19,6 +19,7 @@ from .._ledger.values import Failure
 from .._vocabulary import errors
 from .._vocabulary.messages import AssistantMessage
 from ..stores._protocol import CallHeader, CallState, Change, DurableStore, StoredCall, Turn
+from . import late
 from .journal import Journal, as_stored
 from .log import Log
 from .plan import attach
@@ -171,6 +172,8 @@ async def _write_or_retry(log: Log, journal: Journal, change: Change, *last: Fac
     except Exception as error:
         if journal.store.persistent and not isinstance(error, errors.ClaimLostError):
             with trio.CancelScope(shield=True):
+                if journal.store.leases_expire:
+                    await late.leave_results_in_case(log, change)
                 change.drop = [*change.drop, *[(id, turn.id) for id, turn in change.append]]
                 await journal.store.write_later(log.lease_of(journal), change)
         elif not journal.store.persistent and change.call is not None:

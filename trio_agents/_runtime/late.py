@@ -7,6 +7,7 @@ holds that against the call's, and undoes each effect for which the call does no
 from contextlib import suppress
 
 import trio
+from attrs import evolve
 
 from .._ledger import facts
 from .._ledger.entries import RunEntry
@@ -21,12 +22,12 @@ MARK = "/late-"  # In the id of such a record, after that of its call.
 _OF_A_RUN = (facts.ToolStarted, facts.Remembered, facts.ToolEnded)
 
 
-async def leave_results(log: Log) -> None:
+def _record(log: Log) -> StoredCall | None:
     journal, ledger = log.journals[0], log.ledger
     unwritten = {it.key for it in ledger.facts[journal.written :] if type(it) is facts.ToolEnded}
     runs = [run for run in ledger.runs_under(()) if run.key in unwritten]
     if not (late := {run.key for run in runs if run.is_unsettled}):
-        return
+        return None
     kept = Ledger()
     for fact in ledger.facts:
         if type(fact) in _OF_A_RUN and fact.key not in late:
@@ -45,13 +46,26 @@ async def leave_results(log: Log) -> None:
     record = Journal(
         journal.store, f"{journal.id}{MARK}{log.lease.token[:12]}", journal.agent, None
     )
-    call = StoredCall(record.header("undoing", kept), as_stored(journal.store, kept.facts))
-    change, lease = Change(call=call, then="release"), Lease()
+    return StoredCall(record.header("undoing", kept), as_stored(journal.store, kept.facts))
+
+
+async def leave_results(log: Log) -> None:
+    """The claim is lost."""
+    if (call := _record(log)) is None:
+        return
+    store, change, lease = log.journals[0].store, Change(call=call, then="release"), Lease()
     with trio.CancelScope(shield=True), suppress(ClaimLostError):
         try:
-            await journal.store.write(lease, change, log.seconds)
+            await store.write(lease, change, log.seconds)
         except Exception:
-            await journal.store.write_later(lease, change)
+            await store.write_later(lease, change)
+
+
+async def leave_results_in_case(log: Log, last: Change) -> None:
+    """The store is out of reach, so the claim may be lost. If `last` lands, it takes them back."""
+    if (call := _record(log)) is not None:
+        await log.journals[0].store.write_later(Lease(), Change(others=[call]))
+        last.others = [*last.others, StoredCall(evolve(call.header, state="undone"))]
 
 
 def twin_of(run: RunEntry, original: Ledger) -> RunEntry | None:

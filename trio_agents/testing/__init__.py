@@ -2,6 +2,7 @@
 
 from ._blocking import RequestBlockedError, block_requests
 from ._cassette import Cassette
+from ._durable_store_contract import check_durable_store
 from ._scripted import Pause, ScriptedModel, tool_call
 from ._stalls import LoopStalledError, no_stalls
 from ._store_contract import check_store
@@ -16,6 +17,7 @@ __all__ = [
     "SweepPoint",
     "block_requests",
     "cancellation_sweep",
+    "check_durable_store",
     "check_store",
     "no_stalls",
     "tool_call",

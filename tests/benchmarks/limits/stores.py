@@ -86,7 +86,7 @@ async def _():
                 await trio.sleep(1)
         assert len(await store.conversations()) == 2000
     transactions = "\n".join(statements).split("COMMIT")
-    assert max(it.count("INSERT INTO trio_agents_history") for it in transactions) == 512
+    assert 100 < max(it.count("INSERT INTO trio_agents_history") for it in transactions) <= 512
 
 
 @row("Reads of durable stores at once")

@@ -1,7 +1,7 @@
 """Turns what a store is asked to write into rows for its statements."""
 
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from attrs import evolve
@@ -62,17 +62,17 @@ class Write:
         self.rows[sql.DROP_UNUSED_VALUES] = self.rows[sql.DROP_STALE_USES] = [()]
 
     def append_turns(self, turns: Sequence[tuple[str, Turn]]) -> None:
-        left, lengths = Counter(id for id, _ in turns), Counter[str]()
+        by_conversation: defaultdict[str, list[Turn]] = defaultdict(list)
         for id, turn in turns:
-            lengths[id] += len(turn.messages)
-        for id, count in left.items():
+            by_conversation[id].append(turn)
+        for id, added in by_conversation.items():
             self.keys.add(("conversation", id))
-            self.add(sql.COUNT_TURNS, id, count, lengths[id], time.time())
-        for id, turn in turns:
-            left[id] -= 1
-            packed = self._packer.pack_turn(turn)
-            self.add(sql.ADD_TURN, id, left[id], turn.id, int(turn.has_system), *packed[:2])
-            self._use_values(packed, sql.ADD_USE, id, turn.id)
+            length = sum([len(turn.messages) for turn in added])
+            self.add(sql.COUNT_TURNS, id, len(added), length, time.time())
+            for at, turn in enumerate(added, 1):
+                packed, later = self._packer.pack_turn(turn), len(added) - at
+                self.add(sql.ADD_TURN, id, later, turn.id, int(turn.has_system), *packed[:2])
+                self._use_values(packed, sql.ADD_USE, id, turn.id)
 
     def clear_conversation(self, id: str, *, keep_title: bool) -> None:
         self.keys.add(("conversation", id))
@@ -145,7 +145,7 @@ class Write:
     ) -> None:
         header, id = call.header, call.header.id
         self.keys.add(("call", id))
-        held = (token, owner) if change.then == "keep" else (new_token(), None)
+        held = (new_token(), None) if change.then == "release" else (token, owner)
         start = 0 if change.then == "delete" else change.start
         if change.then == "delete":
             self.add(sql.DELETE_CALL, id, token)
