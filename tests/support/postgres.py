@@ -19,16 +19,22 @@ def free_port():
         return probe.getsockname()[1]
 
 
-class PostgresServer:
-    """It listens on loopback only. As root, which PostgreSQL refuses, it runs as `nobody`."""
+def without_root(folder):
+    """Options for `subprocess` to run a server in this folder. None of ours runs as root."""
+    if not hasattr(os, "geteuid") or os.geteuid():
+        return {}
+    shutil.chown(folder, "nobody")
+    return {"user": "nobody", "extra_groups": []}
 
-    def __init__(self):
+
+class PostgresServer:
+    """It listens on loopback only. Unless it `flushes`, it survives only crashes of its own."""
+
+    def __init__(self, *, flushes=False):
+        self._fsync = "on" if flushes else "off"
         self._programs = Path(shutil.which("initdb")).resolve().parent
         self._folder = Path(tempfile.mkdtemp(prefix="trio-agents-postgres-"))
-        self._user = {}
-        if hasattr(os, "geteuid") and os.geteuid() == 0:
-            shutil.chown(self._folder, "nobody")
-            self._user = {"user": "nobody", "extra_groups": []}
+        self._user = without_root(self._folder)
         self._numbers = itertools.count()
         self.port = free_port()
         self._run("initdb", "-U", "postgres", "-A", "trust", "-E", "UTF8", "--no-locale", "-N")
@@ -42,9 +48,9 @@ class PostgresServer:
         assert done.returncode == 0, done.stdout + done.stderr
 
     def start(self):
-        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories="
-        self._run("pg_ctl", "-w", "-l", self._folder / "log", "-o", options, "start")
+        options = f"-h 127.0.0.1 -p {self.port} -c unix_socket_directories= -c fsync={self._fsync}"
         self.running = True
+        self._run("pg_ctl", "-w", "-l", self._folder / "log", "-o", options, "start")
 
     def stop(self, mode="fast"):
         """The mode `immediate` is as good as a crash."""
@@ -62,6 +68,7 @@ class PostgresServer:
         name, server = f"test_{next(self._numbers)}", f"postgresql://postgres@127.0.0.1:{self.port}"
         with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
             connection.execute(f"CREATE DATABASE {name}")
+            connection.execute("CHECKPOINT")  # Or a restart would make every database again.
         return f"{server}/{name}"
 
 
@@ -72,7 +79,7 @@ def shared_server():
     pytest.importorskip("psycopg_pool")
     if shutil.which("initdb") is None:
         pytest.skip("PostgreSQL's initdb is not on PATH")
-    server = PostgresServer()
+    server = PostgresServer(flushes="PYTEST_CURRENT_TEST" not in os.environ)  # Benchmarks need to.
     atexit.register(server.remove)
     return server
 
