@@ -20,16 +20,18 @@ def quote_the_passages(request):
 
 
 async def test_a_day_at_the_desk(tmp_path):
-    refunds_asked = []
+    answers = []
 
     def respond(request):
         last = request.json["messages"][-1]
         if last["role"] == "tool":
-            slow = len(refunds_asked) <= 2  # The one that is stopped, and the one that is killed.
+            answers.append(last)
+            slow = len(answers) <= 2  # The one that is stopped, and the one that is killed.
             return chunked(delta(content="..."), STALL) if slow else answer("Done.")(request)
         if str(last["content"]).startswith("Refund"):
-            refunds_asked.append(last)
             return refund(int(last["content"][-5:-1]))(request)
+        if str(last["content"]).startswith("List"):
+            return answer(calls=[("list_orders", {})])(request)
         if "tools" in request.json:
             return answer(calls=[("ask_policy", {"task": "What does shipping cost?"})])(request)
         return quote_the_passages(request)

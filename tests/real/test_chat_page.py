@@ -45,13 +45,13 @@ def test_a_booking_is_made_stopped_and_seen_undone(llama_url, tmp_path):
         browser.new_page() as page,
     ):
         page.goto(url)
-        page.get_by_label("Message").fill("Book a flight to Munich.")
+        page.get_by_label("Message", exact=True).fill("Book a flight to Munich.")
         page.keyboard.press("Enter")
         expect(page.locator(".badge")).to_have_text("Done", timeout=120_000)
         assert seat.read_text() == "Munich"
         page.wait_for_function("() => document.querySelector('.tool + .text')", timeout=60_000)
         page.get_by_role("button", name="Stop").click()
-        expect(page.locator(".notice")).to_have_text("Stopped. 1 action undone.")
+        expect(page.locator(".notice")).to_contain_text("1 action was undone.")
         expect(page.locator(".badge")).to_have_text("Undone")
         assert not seat.exists()
         page.screenshot(path=tmp_path / "undone.png")

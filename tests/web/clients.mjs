@@ -116,11 +116,12 @@ const aiSdk = {
     await until(() => chat.text === "Waiting");
     await chat.stop();
     const reloaded = new Chat({ id: chat.id, query: "?background", messages: await stored(chat.id) });
-    const resumed = [chat.resumeStream(), reloaded.resumeStream()];
-    await until(() => reloaded.text === "Waiting" && chat.status === "streaming");
+    const retrying = new Chat({ id: chat.id, query: "?background", messages: structuredClone(chat.messages) });
+    const resumed = [chat.resumeStream(), reloaded.resumeStream(), retrying.regenerate()];
+    await until(() => reloaded.text === "Waiting" && retrying.text === "Waiting" && chat.status === "streaming");
     open(it);
     await Promise.all(resumed);
-    for (const each of [chat, reloaded]) {
+    for (const each of [chat, reloaded, retrying]) {
       assert.deepEqual([each.messages.length, each.text, each.states("book")], [2, "Waiting is over.", ["output-available"]]);
     }
     assert.deepEqual(ledger(it), ["book"]);

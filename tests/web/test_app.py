@@ -444,3 +444,22 @@ async def test_earlier_messages_do_not_count_towards_the_size_of_a_body(path):
             path, content=odd, headers={"content-type": "application/json"}
         )
         assert text_in(events_in(response.text)) == "hi"
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_connection_can_be_used_again_and_is_closed_on_request(path):
+    body = json.dumps(body_for(path))
+    head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-type: application/json\r\n"
+    async with (
+        served(Agent(ScriptedModel("hi", repeat=True))) as client,
+        await trio.open_tcp_stream("127.0.0.1", client.base_url.port) as stream,
+    ):
+        for connection in ("keep-alive", "close"):
+            more = f"connection: {connection}\r\ncontent-length: {len(body)}\r\n\r\n{body}"
+            await stream.send_all((head + more).encode())
+            received = b""
+            with trio.fail_after(10):
+                while not received.endswith((b"0\r\n\r\n", b'"sources":[]}')):
+                    received += await stream.receive_some()
+        with trio.fail_after(10):
+            assert await stream.receive_some() == b""

@@ -2,6 +2,7 @@
 
 import json
 
+import httpx
 import pytest
 import trio
 
@@ -9,12 +10,12 @@ from tests.asyncio_bridge.support import Seats, in_asyncio
 from tests.asyncio_bridge.test_durable import leave_a_dead_call
 from tests.durable.world import World, booking, by_round, die_during
 from tests.support.parking import parking_agent
-from tests.web.support import FOREVER, PATHS, served
+from tests.web.support import BOOK, FOREVER, PATHS, Client, served, tools_in
 from trio_agents import Agent, UsageError
 from trio_agents.asyncio import AsyncioAgent, enter_in_trio
 from trio_agents.stores import SQLiteStore
 from trio_agents.testing import ScriptedModel
-from trio_agents.web import AgentApp, serve
+from trio_agents.web import AgentApp, ask_browser, serve
 
 
 async def test_dead_calls_are_undone_before_any_request(tmp_path):
@@ -36,6 +37,20 @@ async def test_the_lifespan_recovers_on_asyncio_too(tmp_path):
         AgentApp(AsyncioAgent(by_round(), tools=[seats.book], store=store)).lifespan(),
     ):
         assert seats.undone == ["a"]
+
+
+@in_asyncio
+async def test_an_asyncio_tool_runs_after_an_approval_on_an_app_with_no_lifespan():
+    seats = Seats()
+    seats.book.approval = True
+    agent = AsyncioAgent(ScriptedModel(BOOK, "done"), tools=[seats.book], approver=ask_browser)
+    transport = httpx.ASGITransport(app := AgentApp(agent))
+    async with Client(transport=transport, base_url="http://localhost") as client:
+        turn = await client.say("go")
+        await client.do("/approve", approval=tools_in(turn)[0]["decision"], allow=True)
+        assert (await client.follow(turn["id"]))["state"] == "committed"
+    await app.shut_down()
+    assert seats.booked == ["a"]
 
 
 async def test_a_failing_store_does_not_keep_the_app_from_starting(tmp_path, caplog):

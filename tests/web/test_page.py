@@ -58,14 +58,31 @@ def test_markdown_is_shown_and_nothing_in_it_runs_or_loads(chat):
 
 
 def test_markdown_that_grows_is_what_it_would_be_whole(chat):
+    blocks = [
+        "# T",
+        "a\n===",
+        "- b\n\n  c\n- d\r\n\r",
+        "```\ne\n\nf\n```",
+        "x|y\n-|-\n1|2",
+        "> g\nh",
+    ]
+    blocks += [
+        "1. i\n\n2. j",
+        "***",
+        "    k\n\n    l",
+        "m",
+        "3. n\n" * 30,
+        "o|p\n-|-\n" + "q|r\n" * 30,
+    ]
     differences = chat.page.evaluate(
-        r"""async () => {
+        """async (text) => {
           const { Markdown } = await import("./markdown.js");
-          const text = "# T\n\na\n===\n\n- b\n\n  c\n- d\r\n\r\n```\ne\n\nf\n```\n\nx|y\n-|-\n1|2\n\n> g\nh\n\n1. i\n\n2. j\n\n***\n\n    k\n\n    l\n\nm";
           const growing = new Markdown();
-          const show = (markdown, end) => JSON.stringify(markdown.render(text.slice(0, end), true, () => null));
-          return [...text].map((_, at) => at + 1).filter((end) => show(growing, end) !== show(new Markdown(), end));
-        }"""
+          const show = (it, end) => JSON.stringify(it.render(text.slice(0, end), true, () => null));
+          const ends = [...text].map((_, at) => at + 1);
+          return ends.filter((end) => show(growing, end) !== show(new Markdown(), end));
+        }""",
+        "\n\n".join([*blocks, "s", "t", "u"]),
     )
     assert differences == []
 

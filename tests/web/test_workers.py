@@ -19,6 +19,7 @@ from tests.web.support import (
     ROOT,
     Trips,
     asides,
+    body_for,
     by_header,
     events_in,
     outline,
@@ -251,3 +252,22 @@ def test_sigterm_parks_background_calls_although_a_client_still_reads(
                 return outline(await client.last_turn("committed"))
 
     assert trio.run(go_on) == ["book: ok", "Waiting is over."] and trips.ledger("a") == ["book"]
+
+
+def test_a_crash_undoes_a_call_that_is_no_background_call_and_history_says_so(tmp_path):
+    trips = Trips(tmp_path)
+    with (
+        trips.serve(store="db") as (process, url),
+        suppress(httpx.TransportError),
+        httpx.stream(
+            "POST", f"{url}/ai-sdk", json=body_for("/ai-sdk", "hold a"), trust_env=False, timeout=20
+        ) as response,
+    ):
+        for line in response.iter_lines():
+            if '"Waiting"' in line:
+                process.kill()
+    with trips.serve(store="db") as (_, url):
+        assert trips.ledger("a") == ["book", "unbook"]
+        history = httpx.post(f"{url}/history", json={"conversation": "c"}, trust_env=False).json()
+    [turn] = history["turns"]
+    assert (outline(turn), turn["why"]["code"]) == (["book: undone"], "crashed")

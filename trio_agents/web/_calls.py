@@ -113,12 +113,13 @@ class UserCalls:
         rewound = None
         if question.intent != "new":
             under_way, turns = await self._earlier(id, question, origin)
-            if under_way and question.intent == "either" and origin.has_content_of(under_way):
+            if under_way and origin.has_content_of(under_way) and await self._goes_on(under_way):
                 return await self.follow(user, question.conversation, under_way)
             if turns and not under_way and _asks_again(question, origin, turns[0]):
-                if len(turns) > 1:
+                if len(turns) == 1:
+                    return await self._regenerate(user, id, turns[0], attached)
+                if question.intent != "edit":
                     raise _out_of_date("Only the newest answer can be asked for again.")
-                return await self._regenerate(user, id, turns[0], attached)
             if under_way or turns:
                 await self.stop(user, question.conversation)
                 rewound = await self._take_back_since(user, id, origin, turns)
@@ -126,6 +127,11 @@ class UserCalls:
         opened = await self.start(user, question, call, attached=attached)
         opened.rewound = rewound
         return opened
+
+    async def _goes_on(self, call: str) -> bool:
+        """A client that repeats a message has lost its stream, which ends an attached call."""
+        record = await self.conversations.records.get(call)
+        return bool(record and not record.stopped and (record.background or record.waiting))
 
     async def _earlier(
         self, id: str, question: Question, origin: Origin
@@ -376,7 +382,7 @@ def _asks_again(question: Question, origin: Origin, turn: Turn) -> bool:
     """A turn that was undone has no answer to replace, so it is run afresh, as an edit is."""
     is_same = origin.has_content_of(call_of_turn(turn)) or _has_prompt(turn, question.message)
     has_committed = from_turn(turn).status.state == "committed"
-    return has_committed and question.intent != "edit" and is_same
+    return has_committed and is_same
 
 
 async def stop_quietly(handle: CallHandle[Any], by: str) -> bool:

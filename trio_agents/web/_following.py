@@ -87,14 +87,17 @@ class _EventSource:
     def __init__(self, send: Send, headers: Mapping[str, str], on_loss: Callable[[], None]) -> None:
         self._send, self._headers, self._on_loss = send, headers, on_loss
         self.has_begun = False
-        self._quiet_since = trio.current_time()  # Infinite during a write, and after the last.
+        self._quiet_since = trio.current_time()  # Infinite during a write.
         self._keeping_alive = trio.Lock()
 
     async def write(self, body: bytes, *, more: bool = True) -> None:
+        await self.finish_keep_alive()
+        await self._write(body, more)
+
+    async def finish_keep_alive(self) -> None:
         while self._keeping_alive.locked():
             async with self._keeping_alive:
                 pass
-        await self._write(body, more)
 
     async def _write(self, body: bytes, more: bool) -> None:
         self._quiet_since = math.inf
@@ -106,8 +109,7 @@ class _EventSource:
             await self._send({"type": "http.response.body", "body": body, "more_body": more})
         except OSError:  # How ASGI 2.4 says that the client has gone.
             self._on_loss()
-        if more:
-            self._quiet_since = trio.current_time()
+        self._quiet_since = trio.current_time()
 
     async def keep_alive(self, seconds: float) -> None:
         while True:
@@ -137,7 +139,7 @@ class Follower:
 
     async def run(self, begin: Callable[[], Awaitable[Opened | None]]) -> Response | None:
         """Gives a response only if it has sent none. `begin` gives `None` for an idle chat."""
-        response = None
+        response, is_told = None, False
         async with trio.open_nursery() as nursery:
             scope = nursery.cancel_scope
             self._source = source = _EventSource(
@@ -152,9 +154,11 @@ class Follower:
                     response = error.response()
                 else:
                     self._narrator.fail(report(error))
-            if response is None:
-                await source.write(self._narrator.take(), more=False)
+            is_told = response is None
+            await source.finish_keep_alive()
             scope.cancel()
+        if is_told:  # Unwatched, as a server reports its own end of a response as a disconnect.
+            await source.write(self._narrator.take(), more=False)
         return response
 
     async def _tell(self, begin: Callable[[], Awaitable[Opened | None]]) -> None:

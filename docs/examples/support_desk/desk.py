@@ -5,20 +5,30 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+import trio
 from orders import Orders
 
-from trio_agents import Agent, Model, ModelSettings
+from trio_agents import Agent, ApprovalRequest, Deny, Model, ModelSettings, Park
 from trio_agents.providers import open_model
 from trio_agents.rag import Retrieval, SQLiteIndex, ingest
 from trio_agents.stores import SQLiteStore
-from trio_agents.web import AgentApp, ask_browser
+from trio_agents.web import AgentApp, ask_browser, operators
 
 POLICIES = Path(__file__).with_name("policies")
+WITHOUT_MANAGER = 100  # Euros.
 
 
 @asynccontextmanager
 async def open_desk(model: Model, data: Path) -> AsyncIterator[AgentApp]:
     orders, settings = Orders(data / "orders.db"), ModelSettings(temperature=0)
+
+    async def approver(request: ApprovalRequest) -> Park | Deny:
+        own = await trio.to_thread.run_sync(orders.of, request.invocation.dependencies)
+        order = own.get(int(request.call.arguments["number"]))
+        if order and order["euros"] > WITHOUT_MANAGER:
+            return Park(approver="a manager")
+        return await ask_browser(request)
+
     async with SQLiteIndex(data / "policies.db") as index, SQLiteStore(data / "calls.db") as store:
         await ingest(POLICIES, index)
         expert = Agent(model, retrieval=Retrieval([index.retriever(top=2)]), settings=settings)
@@ -27,20 +37,21 @@ async def open_desk(model: Model, data: Path) -> AsyncIterator[AgentApp]:
             model,
             name="Support desk",
             tools=[
-                orders.find_order,
+                orders.list_orders,
                 orders.refund_order,
                 expert.as_tool("ask_policy", description=about, read_only=True),
             ],
             store=store,
-            approver=ask_browser,
+            approver=approver,
             settings=settings,
         )
-        await agent.recover()
 
         async def signed_in(request: object) -> str:
             return "ada"  # A real shop reads its session cookie here.
 
-        yield AgentApp(agent, auth=signed_in)
+        password = os.environ.get("DESK_PASSWORD")
+        console = operators({"manager": password}) if password else None
+        yield AgentApp(agent, auth=signed_in, console=console)
 
 
 @asynccontextmanager

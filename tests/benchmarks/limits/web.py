@@ -9,10 +9,10 @@ import trio_agents as ta
 from tests.durable.world import die_during
 from tests.web.support import body_for, served
 from trio_agents.testing import Pause, tool_call
-from trio_agents.web import AgentApp, ask_browser
+from trio_agents.web import AgentApp, ask_browser, operators
 
 from .stores import traveller
-from .trials import CLOCK, KIB, MIB, booking, row, scripted, takes, until
+from .trials import CLOCK, KIB, MIB, booking, later, row, scripted, takes, until
 
 JSON = {"content-type": "application/json"}
 CHAT = json.dumps(body_for("/ai-sdk"))
@@ -40,6 +40,24 @@ async def _():
         async with await post(client, "/run", "", length=8 * MIB + 1) as stream:
             assert b" 413 " in await stream.receive_some()
         assert (await client.post("/run", content="[" * 8 * MIB, headers=JSON)).status_code == 400
+
+
+@row("A web request's body with the earlier messages that an SDK sends along")
+async def _():
+    earlier = [{"role": "user", "content": "x" * MIB}] * 255
+    async with served(scripted("a")) as client:
+        assert (await client.ask("/ai-sdk", earlier=earlier)).status_code == 200
+        async with await post(client, "/ai-sdk", "", length=256 * MIB + 1) as stream:
+            assert b" 413 " in await stream.receive_some()
+
+
+@row("Tools that a web client offers")
+async def _():
+    async with served(scripted("a"), client_tools=True) as client:
+        for count, status in ((128, 200), (129, 400)):
+            tools = [{"name": f"t{number}"} for number in range(count)]
+            response = await client.post("/ag-ui", json=body_for("/ag-ui") | {"tools": tools})
+            assert response.status_code == status
 
 
 @row("Time for a web request's body")
@@ -72,19 +90,13 @@ async def _():
 
 
 def flood(ledger):
-    return scripted(tool_call("book"), ["x" * 64 * KIB] * 10_000, tools=[booking(ledger)])
+    return scripted(tool_call("book"), ["x" * 64 * KIB] * 500, tools=[booking(ledger)])
 
 
 @row("Events that a web client has not taken")
 async def _():
     async with served(flood(ledger := [])) as client, await post(client, "/ai-sdk", CHAT):
-        await trio.sleep(2)
-        CLOCK.jump(55)
-        await trio.sleep(0.2)
-        assert ledger
-        CLOCK.jump(5)
-        await trio.sleep(0.2)
-        assert not ledger
+        assert (await client.last_turn())["state"] == "committed" and ledger
 
 
 @row("A web client that reads nothing, under `serve` on Linux", slow=True)
@@ -103,12 +115,17 @@ async def _():
         raise AssertionError
 
     async with served(scripted(tool_call("pay"), "a", tools=[pay], approver=ask_browser)) as client:
-        with takes(300, within=1, idle=0.05):
-            assert "Nobody answered in time" in (await client.ask("/ag-ui")).text
+        await client.ask("/ag-ui")
+        later(295)
+        assert (await client.last_turn())["state"] == "waiting"
+        later(6)
+        assert (await client.last_turn())["why"]["message"] == "Nobody answered in time."
 
 
-@row("A web token's length")
+@row("A web token's or an operator's password's length")
 async def _():
+    with raises(ta.DefinitionError):
+        operators({"maria": "x" * 15})
     AgentApp(scripted("a"), token="x" * 16)
     with raises(ta.DefinitionError):
         AgentApp(scripted("a"), token="x" * 15)
@@ -131,5 +148,4 @@ async def _():
     undone, agent, CLOCK.rate = [], traveller(book), 10
     async with AgentApp(agent).lifespan():
         assert len(undone) == 32
-        await agent.run("go")
-        assert len(undone) == 40
+        await until(lambda: len(undone) == 40)

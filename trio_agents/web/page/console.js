@@ -127,6 +127,12 @@ function listView({ list }) {
   ];
 }
 
+function resultView(result) {
+  const text = (indent) => visible(typeof result === "string" ? result : JSON.stringify(result, null, indent));
+  const summary = h("summary", null, h("span", { class: "faint" }, "Result"), h("code", null, text().slice(0, 300)), icon("chevron"));
+  return h("details", { class: "outcome" }, summary, h("pre", null, text(2)));
+}
+
 function effectView(tool, call) {
   const isRunning = call.state === "running" && tool.state === "in_doubt";
   const [label, tone] = isRunning ? TOOL_STATES.started : TOOL_STATES[tool.state];
@@ -143,7 +149,7 @@ function effectView(tool, call) {
     { class: "effect", "data-tone": tone },
     h("div", { class: "effect-head" }, toolName(tool.name), badge(label, tone)),
     fields(tool.arguments),
-    tool.result != null && h("div", { class: "outcome" }, fields({ "→ result": tool.result })),
+    tool.result != null && resultView(tool.result),
     tool.error && h("p", { class: "error" }, tool.error),
     notes.length > 0 && h("p", { class: "faint" }, notes.join(" · ")),
     tool.seal &&

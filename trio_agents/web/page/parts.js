@@ -78,7 +78,7 @@ function markdownView(id, text, isGrowing, sources, ui) {
 
 function labelOf({ title, url, heading, excerpt }) {
   const name = title === url ? url.split("/")[2] : url ? title : title.split(/[\\/]/).at(-1);
-  return [name, heading].filter(Boolean).join(" › ") || excerpt.slice(0, 60);
+  return [name, heading?.split(" > ").at(-1)].filter(Boolean).join(" › ") || excerpt.slice(0, 60);
 }
 
 export function sourcesView(parts) {
