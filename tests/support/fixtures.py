@@ -4,7 +4,7 @@ import pytest
 
 from tests.durable.world import Crasher, Place, World
 from tests.support.bank import Bank
-from tests.support.postgres import shared_server
+from tests.support.postgres import PostgresServer, shared_server
 from trio_agents.stores import MemoryStore
 
 
@@ -64,3 +64,25 @@ async def store(new_store):
 @pytest.fixture
 def bank():
     return Bank()
+
+
+@pytest.fixture(scope="session")
+def small_server():
+    """A restart flushes every database, and the shared server comes to have hundreds."""
+    shared_server()  # It skips the test where there can be none.
+    server = PostgresServer()
+    yield server
+    server.remove()
+
+
+@pytest.fixture
+def postgres_server(small_server):
+    """A test may stop it."""
+    yield small_server
+    if not small_server.running:
+        small_server.start()
+
+
+@pytest.fixture
+def postgres(postgres_server, tmp_path):
+    return Place(tmp_path, postgres_server.new_database())

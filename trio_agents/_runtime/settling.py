@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any, Literal
 
@@ -24,6 +25,9 @@ from .outcome import interrupt_in
 from .threads import Thread, running_keys
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
+
+# The log of the stored call that this task recovers, or inside whose recovery it runs.
+recovering: ContextVar[Log | None] = ContextVar("trio_agents.recovering", default=None)
 
 
 class _NotStarted(Exception):
@@ -54,6 +58,27 @@ def is_due(run: RunEntry, tool: AnyTool | None) -> bool:
     is_action = isinstance(run.attempt, facts.ActionEnded)
     function = tool and (tool.commit_action if is_action else tool.compensator)
     return function is not None and function.idempotent
+
+
+def needs_dependencies(run: RunEntry) -> bool:
+    """Whether its compensator or commit action has been stopped where it used lost ones."""
+    error = run.attempt and run.attempt.error
+    return error is not None and error.kind == NoDependenciesError.__name__
+
+
+def values_of(run: RunEntry, tool: AnyTool) -> tuple[dict[str, Any], Any, Notes]:
+    """Its arguments, its result and what it remembered. Raises `FormatError` if one is unfit."""
+    assert run.started is not None and run.started.arguments is not None
+    value = run.ended.result if run.ended and run.returned else None
+    try:
+        return (
+            run.started.arguments.load(lambda: tool.arguments_codec),
+            value and value.load(lambda: tool.result_codec),
+            Notes(run.remembered and run.remembered.load(any_codec)),
+        )
+    except Exception as error:
+        why = f"its stored arguments or result do not fit {tool.name}: {error}"
+        raise errors.FormatError(why) from None
 
 
 def unsettled(log: Log, run: RunEntry, error: BaseException | None = None) -> UnsettledEffect:
@@ -116,9 +141,8 @@ class Settler:
 
     def _report(self, run: RunEntry, refusal: Exception | None) -> None:
         effect = self.log.unsettled[run.key] = unsettled(self.log, run, refusal)
-        failure = run.error
         self.log.refused |= {run.key} if refusal else set()
-        if refusal or failure is None or failure.live is not None:
+        if recovering.get() is not self.log:  # A recovery logs the record as a whole.
             logger.error("%s", effect)
 
     async def _prove_claim(self) -> Exception | None:
@@ -184,18 +208,13 @@ class Settler:
             raise _NotStarted(errors.ToolError(binding or "its tool is not known here"))
         tool = binding.tool
         function = tool.compensator if is_undo else tool.commit_action
-        assert function is not None and started is not None and started.arguments is not None
-        dependencies = binding.invocation.dependencies
-        if type(dependencies) is LostDependencies and {*function.contexts.values()} - {Any}:
+        assert function is not None and started is not None
+        if type(binding.invocation.dependencies) is LostDependencies and needs_dependencies(run):
             raise _NotStarted(NoDependenciesError())
         try:
-            arguments = started.arguments.load(lambda: tool.arguments_codec)
-            value = run.ended.result if run.ended and run.returned else None
-            result = value and value.load(lambda: tool.result_codec)
-            notes = Notes(run.remembered and run.remembered.load(any_codec))
-        except Exception as error:
-            why = f"its stored arguments or result do not fit {tool.name}: {error}"
-            raise _NotStarted(errors.FormatError(why)) from None
+            arguments, result, notes = values_of(run, tool)
+        except errors.FormatError as error:
+            raise _NotStarted(error) from None
         context = ToolContext[Any](binding.invocation, run.ran_as, started.idempotency_key)
         keywords = function.keywords(arguments, evolve(context, notes=notes))
         return function, partial(function.function, result, **keywords), binding
