@@ -102,10 +102,11 @@ async def measure(worker, owner, other, database, others):
     async with calls("other", others, 2, owner, owner):
         for rate in (10, 100):
             async with calls(f"at{rate}-", CALLS, rate, owner, other) as lags:
-                before = log_statements("all")
-                await asyncio.sleep(SECONDS)
-                statements = log_statements("none") - before
+                await asyncio.sleep(2 * SECONDS)
                 show(f"{CALLS} calls at {rate} tokens a second, the reader's lag", lags)
+                before = await asyncio.to_thread(log_statements, "all")
+                await asyncio.sleep(SECONDS)
+                statements = await asyncio.to_thread(log_statements, "none") - before
                 print(f"  {statements / SECONDS:.0f} statements a second")
                 delays = []
                 for number in range(CALLS):

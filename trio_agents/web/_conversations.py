@@ -101,6 +101,11 @@ class Conversations:
         turns = [evolve(it, id=f"turn{n}") for n, it in enumerate(split_into_turns(flat.messages))]
         return evolve(history, turns=[*turns, *waiting])
 
+    async def turns(self, id: str) -> list[Turn]:
+        """Without the notes of what stands."""
+        history = await self.history(id)
+        return [turn for turn in history.turns if not turn.details.get("note")]
+
     async def version(self, id: str) -> str:
         """It changes whenever `past` would."""
         calls = [(it.id, it.updated, state_of(it)) for it in await self.headers(id)]

@@ -15,7 +15,8 @@ from . import _ai_sdk, _ids, _results, _turns
 from ._access import stored_as
 from ._ag_ui import AGUIBody
 from ._ai_sdk import AISDKBody, AISDKNarrator
-from ._calls import Opened, Replaced, UserCalls, not_found
+from ._asking import Asking, Replaced
+from ._calls import Opened, UserCalls, not_found
 from ._failures import Refusal, named
 from ._following import Client, Follower
 from ._questions import Id, Question, from_data_url, user_message
@@ -52,7 +53,7 @@ async def _stream(calls: UserCalls, client: Client, body: AGUIBody | AISDKBody) 
     if question is not None:
         follower = Follower(calls, client, body.narrator(), question.conversation)
         return await follower.run(
-            partial(calls.ask, user, question, attached=not client.background)
+            partial(Asking(calls).ask, user, question, attached=not client.background)
         )
     reply = body.reply()
 
@@ -147,7 +148,7 @@ async def _send(calls: UserCalls, client: Client, body: _Send) -> object:
     message_id = _ids.prompt_id(body.again) if body.again else id
     question = Question(body.conversation, body.message(), message_id, id)
     replaced = body.replaces.replaced() if body.replaces else None
-    return {"call": await calls.send(client.user, question, replaced)}
+    return {"call": await Asking(calls).send(client.user, question, replaced)}
 
 
 class _OfCall(_Strict):
@@ -205,7 +206,7 @@ class _Regenerate(_Strict):
 
 
 async def _regenerate(calls: UserCalls, client: Client, body: _Regenerate) -> object:
-    return {"call": await calls.regenerate(client.user, body.conversation, body.last)}
+    return {"call": await Asking(calls).regenerate(client.user, body.conversation, body.last)}
 
 
 class _Rewind(_Turns, kw_only=True):
@@ -213,7 +214,7 @@ class _Rewind(_Turns, kw_only=True):
 
 
 async def _rewind(calls: UserCalls, client: Client, body: _Rewind) -> object:
-    rewound = await calls.rewind(client.user, body.conversation, body.replaced())
+    rewound = await Asking(calls).rewind(client.user, body.conversation, body.replaced())
     return {"undone": named(rewound.undone), "standing": named(rewound.standing)}
 
 

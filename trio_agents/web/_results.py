@@ -10,6 +10,7 @@ from starlette.responses import Response
 from .._vocabulary import errors
 from .._vocabulary.messages import UserMessage
 from .._vocabulary.results import NO_PASSAGE, Result, UnsettledEffect
+from ._asking import Asking
 from ._calls import UserCalls
 from ._failures import Refusal, json_response, named, report
 from ._following import Client, let_go, look_up, watch
@@ -57,7 +58,9 @@ async def _run_unstored(calls: UserCalls, client: Client, message: UserMessage) 
 async def _run(calls: UserCalls, client: Client, question: Question) -> Result[Any]:
     with trio.CancelScope(shield=client.background):
         attached = not client.background
-        opened = await calls.start(client.user, question, new_id(), attached=attached, asks=False)
+        opened = await Asking(calls).start(
+            client.user, question, new_id(), attached=attached, asks=False
+        )
     transcript = opened.transcript
     try:
         result = await opened.handle.result()

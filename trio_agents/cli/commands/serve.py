@@ -7,22 +7,21 @@ worker or the next start. They stop every other call, and wait until it is undon
 """
 
 import argparse
-import inspect
+import gc
 import os
-import sys
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from functools import partial
-from importlib import import_module
-from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import trio
 
 from ..._front.agent import Agent
 from ..._vocabulary.errors import UsageError
+from .._targets import load_target, opened_target
 
 _TOKEN = "TRIO_AGENTS_TOKEN"
+# Streams replace their objects all the time and leave no cycles. At Python's usual threshold that
+# still sets off a full collection every few seconds, which with 500 streams stops all for 0.3 s.
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _port(text: str) -> int:
@@ -41,43 +40,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--allow-origin", metavar="URL", help="another site whose pages may call it", **names)
 
 
-def _load(target: str) -> Any:
-    module, colon, name = target.rpartition(":")
-    if not (module and colon and name) or (module[0] == "." and not module.endswith(".py")):
-        raise UsageError(f"name the agent as module:name, such as trips:agent, not {target!r}")
-    folder = Path.cwd()
-    if module.endswith(".py"):
-        file = Path(module)
-        folder, module = file.resolve().parent, file.stem
-        if not file.is_file():
-            raise UsageError(f"there is no file {file}")
-        taken = getattr(sys.modules.get(module), "__file__", None)
-        if "." in module or (module in sys.modules and taken != str(folder / file.name)):
-            raise UsageError(f"Python cannot import {file} under the name {module!r}; rename it")
-    sys.path.insert(0, str(folder))
-    try:
-        loaded = import_module(module)
-    except ModuleNotFoundError as error:
-        if not f"{module}.".startswith(f"{error.name}."):
-            raise  # It is the module's own import that failed, and the traceback shows where.
-        raise UsageError(f"there is no module {module!r} in {folder}, or installed") from None
-    try:
-        return attrgetter(name)(loaded)
-    except AttributeError:
-        raise UsageError(f"module {module!r} has no {name!r}") from None
-
-
-async def _serve(found: Any, args: argparse.Namespace) -> None:
+async def _serve(target: Any, args: argparse.Namespace) -> None:
     from ...asyncio import AsyncioAgent
     from ...web import AgentApp, serve
 
     token = os.environ.get(_TOKEN) or None
-    async with AsyncExitStack() as stack:
-        if inspect.isroutine(found):
-            found = found()
-            found = await found if inspect.isawaitable(found) else found
-        if isinstance(found, AbstractAsyncContextManager):
-            found = await stack.enter_async_context(found)
+    async with opened_target(target) as found:
         if isinstance(found, Agent | AsyncioAgent):
             found = AgentApp(
                 found, token=token, allowed_hosts=args.allow_host, allowed_origins=args.allow_origin
@@ -95,5 +63,10 @@ async def _serve(found: Any, args: argparse.Namespace) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    trio.run(_serve, _load(args.target), args)
+    usual = gc.get_threshold()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)  # Before the import, which may choose its own.
+    try:
+        trio.run(_serve, load_target(args.target), args)
+    finally:
+        gc.set_threshold(*usual)
     return 0
