@@ -40,7 +40,7 @@ nav:
   - Models: [providers.md, models.md, routing.md, local-model.md]
   - Durability: [durability.md, temporal.md]
   - Documents: [retrieval.md, ingestion.md]
-  - Your stack: [web.md, mcp.md, asyncio.md, opentelemetry.md, cli.md]
+  - Your stack: [web.md, web-clients.md, console.md, mcp.md, asyncio.md, opentelemetry.md, cli.md]
   - support-desk.md
   - Reference:
       - api.md

@@ -289,7 +289,7 @@ def test_conversations_have_addresses_and_can_be_renamed_and_deleted(chat):
     assert page.url == address
     page.get_by_role("link", name="first of two").hover()
     chat.button("Rename first of two").click()
-    page.get_by_label("Title").fill("<b>Mine</b>")
+    page.get_by_label("Title", exact=True).fill("<b>Mine</b>")
     page.keyboard.press("Enter")
     expect(page).to_have_title("<b>Mine</b> · Trips")
     page.set_viewport_size(PHONE)

@@ -325,6 +325,10 @@ patch($("to-end"), [icon("down")]);
 $("to-end").onclick = toEnd;
 
 onpopstate = () => open(idInAddress());
-ononline = onoffline = onfocus = document.onvisibilitychange = () => void (document.hidden || isAskingForToken || conversation.refresh());
+ononline = onoffline = onfocus = document.onvisibilitychange = () => {
+  if (document.hidden || isAskingForToken) return;
+  conversation.refresh();
+  sidebar.refresh();
+};
 setInterval(() => conversation.open.length && redraw(), 1000);
 open(idInAddress());
