@@ -1,8 +1,9 @@
 """How making and undoing file edits grows with their number, and what large inputs cost.
 
-python -m tests.benchmarks.file_tools
+python -m tests.benchmarks.file_tools [NUMBER_OF_EDITS ...]
 """
 
+import sys
 import tempfile
 import time
 from contextlib import suppress
@@ -73,7 +74,7 @@ async def large_inputs(root):
 
 async def main():
     print("CPU ms for each edit: store | edits | make | rewind | undo on failure")
-    for count in (100, 1000, 10_000):
+    for count in [*map(int, sys.argv[1:])] or [100, 1000]:
         for name in ("memory", "SQLite"):
             with tempfile.TemporaryDirectory() as folder:
                 (root := Path(folder, "root")).mkdir()

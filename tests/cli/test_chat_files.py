@@ -6,7 +6,8 @@ import signal
 import pytest
 
 from tests.cli.support import at_terminal
-from tests.files.support import populate, snapshot
+from tests.files.support import populate, snapshot, writing
+from trio_agents.cli import _models
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="FileTools needs POSIX")
 
@@ -92,6 +93,20 @@ def test_a_file_that_the_user_has_changed_is_left_until_they_say(chat, root, bef
     assert code == 0 and 'stands  write_file(path="a")' in err
     assert (root / "b").exists()
     assert chat(*saved, piped=b"/undo\nhello\n")[:2] == (0, "heard ['hello']\n")
+    assert snapshot(root) == before | {"a": (before["a"][0], b"mine")}
+
+
+def test_force_undoes_the_rest_of_the_turn_in_one_go(chat, root, before, saved, monkeypatch):
+    answers = iter([[writing("a"), writing("b")], "Done."])
+    monkeypatch.setattr(_models, "_echo", lambda _: next(answers))
+    chat(*saved, "both")
+    (root / "a").write_text("mine")
+    code, _, err = chat(*saved, "/undo force")
+    assert code == 0 and lines(err)[-3:] == [
+        'undone  write_file(path="b")',
+        'stands  write_file(path="a")',
+        "dropped  the turn 'both'",
+    ]
     assert snapshot(root) == before | {"a": (before["a"][0], b"mine")}
 
 

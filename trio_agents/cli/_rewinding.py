@@ -1,10 +1,20 @@
 """`/undo`: takes a chat's last turn back."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import cast
 
 import trio
 
-from .. import Agent, Calls, CannotRewindError, CompensationError, UserMessage
+from .. import (
+    Agent,
+    Calls,
+    CannotRewindError,
+    CompensationError,
+    ToolExecution,
+    UserMessage,
+    outcome_of,
+)
 from ..stores import DurableStore
 from ._transcript import Transcript, short
 
@@ -62,9 +72,21 @@ class Rewinder:
     async def _rewind(self, force: bool) -> None:
         if self._last is None:
             return self._transcript.note("undo", "there is no turn to take back")
-        rewound = await self._agent.rewind(self._conversation, last=self._last, force=force)
-        for label, executions in (("undone", rewound.undone), ("stands", rewound.standing)):
-            for execution in executions:
-                self._transcript.note_call(label, execution.call)
+        rewind = partial(self._agent.rewind, self._conversation, last=self._last, force=force)
+        try:
+            rewound = await rewind()
+        except CompensationError as error:
+            outcome = outcome_of(error)
+            self._note("undone", outcome.undone if outcome else ())
+            if not force:
+                raise
+            await self._settle_what_is_left(force)
+            rewound = await rewind()
+        self._note("undone", rewound.undone)
+        self._note("stands", rewound.standing)
         said = next((it.text for it in rewound.messages if isinstance(it, UserMessage)), "")
         self._transcript.note("dropped", f"the turn {short(said)!r}")
+
+    def _note(self, label: str, executions: Sequence[ToolExecution]) -> None:
+        for execution in executions:
+            self._transcript.note_call(label, execution.call)

@@ -90,7 +90,8 @@ class FileTools:
         self.delete_file = changing(work.delete_file)
         self._tools: list[AnyTool] = [self.read_file, self.list_files, self.search_files]
         if not read_only:
-            self._tools += [self.write_file, self.edit_file, self.move_file, self.delete_file]
+            # Unless `write_file` is last, a small model gives it the options of `edit_file`.
+            self._tools += [self.edit_file, self.move_file, self.delete_file, self.write_file]
 
     def __repr__(self) -> str:
         return f"FileTools({str(self.root)!r})"
@@ -132,7 +133,7 @@ class _Work:
         """Read a text file.
 
         Args:
-            path: Relative to the folder.
+            path: A relative path.
             line: The first line to read.
             lines: How many lines to read, if not all.
             column: Where to begin in the first line.
@@ -157,11 +158,7 @@ class _Work:
         return await self._read(path, partial(self._reader.search, text, path, pattern))
 
     async def write_file(self, path: str, text: str, context: ToolContext) -> str:
-        """Create or overwrite a file.
-
-        Args:
-            path: Relative to the folder. Missing folders are created.
-        """
+        """Create or overwrite a file, at a relative path. Missing directories are created."""
         return await self._change(path, partial(self._planner.write, path, text), context)
 
     async def edit_file(
