@@ -135,7 +135,10 @@ def test_closing_the_terminal_undoes_the_turn(root, before):
     with at_terminal("--files", str(root)) as screen:
         screen.type("slowly file:write:a:1\n")
         screen.expect("told Wrote")
+        # Stopped, so that it cannot fail on the terminal, and exit, before the signal is sent.
+        screen.process.send_signal(signal.SIGSTOP)
         screen.hang_up()
+        screen.process.send_signal(signal.SIGCONT)
         assert screen.process.wait(60) == 129
     assert snapshot(root) == before
 

@@ -17,7 +17,12 @@ def run_async(function: Callable[[*Arguments], Awaitable[T]], *arguments: *Argum
 
     async def main() -> T:
         with cancel_on_signals() as scope:
-            return await function(*arguments)
+            try:
+                return await function(*arguments)
+            except* OSError:
+                # A terminal that goes in mid-answer may fail a write just before its SIGHUP comes.
+                if scope.received is None:
+                    raise
         assert scope.received is not None
         raise Signalled(scope.received)
 
