@@ -27,6 +27,7 @@ nav:
   - Agents:
       - quick-start.md
       - tools.md
+      - files.md
       - streaming.md
       - cancellation.md
       - structured-output.md

@@ -115,4 +115,6 @@ def test_the_demo(capsys):
     first, second = out.split("\n2. ")
     assert "committed" in first and "<" not in out
     assert 'undone  book_flight(destination="Lisbon")' in second
-    assert second.splitlines()[-1].endswith("  flight to Munich; hotel in Munich for 2 nights")
+    assert "sent  " in first and "sent  " not in second
+    bookings, emails = second.splitlines()[-2:]
+    assert bookings.endswith("  flight to Munich") and "Munich" in emails and "Lisbon" not in emails

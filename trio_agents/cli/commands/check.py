@@ -39,6 +39,7 @@ from ... import (
 )
 from ..._models.protocol import full_model
 from .._models import chosen_model
+from .._running import run_async
 from .._terminal import one_line
 
 OK, FAILED, UNSUPPORTED, NOT_SEEN = "ok", "failed", "unsupported", "not seen"
@@ -231,7 +232,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.timeout > 0:
         raise UsageError("--timeout must be above zero")
-    rows = trio.run(_check_all, args)
+    rows = run_async(_check_all, args)
     if args.json:
         print(json.dumps([row._asdict() for row in rows], indent=1))
     else:

@@ -124,7 +124,8 @@ class _SQLite:
                 f"{self._path}: {error}{hint}"
             ) from error
         except OSError as error:
-            raise StoreError(f"cannot open {self._path}: {error.strerror}") from error
+            path = error.filename or self._path
+            raise StoreError(f"cannot open {path}: {error.strerror}") from error
 
     def _version(self, connection: sqlite3.Connection) -> int:
         """It is 0 for a new file."""
