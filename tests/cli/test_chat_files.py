@@ -6,7 +6,8 @@ import signal
 import pytest
 
 from tests.cli.support import at_terminal
-from tests.files.support import populate, snapshot
+from tests.files.support import populate, snapshot, writing
+from trio_agents.cli import _models
 
 pytestmark = pytest.mark.skipif(os.name != "posix", reason="FileTools needs POSIX")
 
@@ -95,6 +96,20 @@ def test_a_file_that_the_user_has_changed_is_left_until_they_say(chat, root, bef
     assert snapshot(root) == before | {"a": (before["a"][0], b"mine")}
 
 
+def test_force_undoes_the_rest_of_the_turn_in_one_go(chat, root, before, saved, monkeypatch):
+    answers = iter([[writing("a"), writing("b")], "Done."])
+    monkeypatch.setattr(_models, "_echo", lambda _: next(answers))
+    chat(*saved, "both")
+    (root / "a").write_text("mine")
+    code, _, err = chat(*saved, "/undo force")
+    assert code == 0 and lines(err)[-3:] == [
+        'undone  write_file(path="b")',
+        'stands  write_file(path="a")',
+        "dropped  the turn 'both'",
+    ]
+    assert snapshot(root) == before | {"a": (before["a"][0], b"mine")}
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_a_signal_undoes_the_turn(root, before, number):
     with at_terminal("--files", str(root), "slowly file:write:n/x:new") as screen:
@@ -120,7 +135,10 @@ def test_closing_the_terminal_undoes_the_turn(root, before):
     with at_terminal("--files", str(root)) as screen:
         screen.type("slowly file:write:a:1\n")
         screen.expect("told Wrote")
+        # Stopped, so that it cannot fail on the terminal, and exit, before the signal is sent.
+        screen.process.send_signal(signal.SIGSTOP)
         screen.hang_up()
+        screen.process.send_signal(signal.SIGCONT)
         assert screen.process.wait(60) == 129
     assert snapshot(root) == before
 
