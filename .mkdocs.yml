@@ -24,29 +24,32 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
+  - Start: [quick-start.md, examples.md, support-desk.md]
   - Agents:
-      - quick-start.md
       - tools.md
-      - files.md
       - streaming.md
-      - cancellation.md
       - structured-output.md
       - partial-output.md
       - services.md
       - memory.md
+      - loop.md
+      - cost.md
       - guardrails.md
       - listeners.md
       - pipelines.md
       - testing.md
+  - Effects: [cancellation.md, transactions.md, approvals.md, files.md]
   - Models: [providers.md, models.md, routing.md, local-model.md]
-  - Durability: [durability.md, temporal.md]
+  - Durability: [durability.md, stores.md, background.md, production.md, temporal.md]
   - Documents: [retrieval.md, ingestion.md]
   - Your stack: [web.md, web-clients.md, console.md, mcp.md, asyncio.md, opentelemetry.md, cli.md]
-  - support-desk.md
   - Reference:
       - api.md
+      - rules.md
       - limits.md
       - performance.md
       - architecture.md
+      - extending.md
+      - coming-from-pydantic-ai.md
       - coming-from-langchain.md
       - changelog.md

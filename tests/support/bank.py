@@ -24,7 +24,7 @@ async def ask_later(request):
 
 async def eventually(condition, seconds=20):
     with trio.fail_after(seconds):
-        while not await _value(condition()):
+        while not await _value(condition()):  # noqa: ASYNC110 (nothing signals it)
             await trio.sleep(0.005)
 
 

@@ -79,7 +79,7 @@ class Server:
     async def all_closed(self):
         with trio.fail_after(10):
             await trio.testing.wait_all_tasks_blocked()
-            while self.open:
+            while self.open:  # noqa: ASYNC110 (the kernel closes them)
                 await trio.sleep(0.001)
 
     async def handle(self, raw):

@@ -78,7 +78,7 @@ async def test_keeping_commits_what_was_done_and_raises_the_error(store, bank, m
     assert (bank.standing, bank.mails, outcome_of(caught.value).committed) == ([5], ["ann"], True)
     history = await store.read("c")
     assert (statuses(history), said(history)) == (["ok", "ok"], "".join(received))
-    with pytest.raises(CallStoppedError, match="was kept.*RateLimitError"):
+    with pytest.raises(CallStoppedError, match=r"was kept.*RateLimitError"):
         await agent.run("Pay", conversation="c", call_id="id")
     assert len(bank.charges) == 1
 
@@ -105,7 +105,7 @@ async def test_parking_keeps_a_charge_and_an_approval_and_resumes_at_the_failed_
                 pass
     assert (type(parked.value.__cause__), parked.value.tool_calls) == (RateLimitError, ())
     assert "RateLimitError" in (await Calls(new_store()).get("id")).error
-    with pytest.raises(UsageError, match="awaits no decision|not parked"):
+    with pytest.raises(UsageError, match=r"awaits no decision|not parked"):
         await Calls(new_store()).decide("id", False)
     async with agent().resume_stream("id", model=model) as events:
         seen = [event async for event in events]

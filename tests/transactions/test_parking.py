@@ -166,7 +166,7 @@ async def test_an_external_tool_parks_until_it_is_answered(new_store):
     error = await parked(agent().run("Where?", external_tools=extra))
     id, (here, pick) = error.call_id, error.tool_calls
     for wrong in Allow(), Answer(1), {here.id: Allow()}:
-        with pytest.raises(UsageError, match="awaits Answer|each by its id"):
+        with pytest.raises(UsageError, match=r"awaits Answer|each by its id"):
             await agent().resume(id, wrong)
     result = await agent().resume(id, {here.id: Answer({"city": "Ulm"}), pick.id: Deny("No file.")})
     assert [it.result for it in result.tool_executions] == [{"city": "Ulm"}, None]
