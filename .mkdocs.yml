@@ -24,7 +24,7 @@ plugins:
             filters: ["!^_"]
 nav:
   - index.md
-  - Start: [quick-start.md, examples.md, support-desk.md]
+  - Start: [tutorial.md, quick-start.md, examples.md, support-desk.md]
   - Agents:
       - tools.md
       - streaming.md

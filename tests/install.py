@@ -25,6 +25,7 @@ USES = {
     "bedrock": "from trio_agents.providers import Bedrock; Bedrock('m', region='us-east-1')",
     "local": "from trio_agents.providers import LocalModel; LocalModel(); import mistralrs",
     "mcp": "from trio_agents.mcp import *",
+    "ocr": "from trio_agents.rag import ingest; import rapidocr",
     "otel": "from trio_agents.otel import *",
     "postgres": "from trio_agents.stores import PostgresStore; PostgresStore('dbname=unused')",
     "prices": "import genai_prices",
