@@ -2,8 +2,10 @@
 
 python -m tests.benchmarks.crash_soak [--calls 2000] [--workers 4] [--kills 20] [--restarts 1]
 
-Each call books three items in an outside ledger. A third have a `call_id`, and are resumed if
-their worker dies; a tenth fail by themselves. Every worker recovers in the background.
+Each call books three items in an outside ledger, and a tenth fail by themselves. A third have a
+`call_id`, and are resumed if their worker dies; of those, some wait for approval, and some run in
+the background and are steered. Others write a file. Some of each hand off, and each either has a
+commit action or is rewound. Every worker has a runner, which recovers.
 """
 
 import argparse
@@ -16,42 +18,112 @@ import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 import trio
 
-from tests.durable.world import ROOT, Place, World, booking, by_round
+import trio_agents as ta
+from tests.durable.world import ROOT, Place, World
 from tests.support.outages import until_nothing_is_open
 from tests.support.postgres import PostgresServer
-from tests.support.trips import assert_valid, statuses
-from trio_agents import Agent, ModelError
-from trio_agents.testing import Pause
+from tests.support.trips import assert_valid
+from trio_agents.files import FileTools
+from trio_agents.testing import Pause, ScriptedModel, tool_call
 
 AT_ONCE = 8
 TIMES = {"dead_after": 5, "restart_grace": 5}
+MORE = "And one more thing."
+
+
+class Order:
+    """What the call with this number does. Any process can work that out."""
+
+    def __init__(self, number):
+        dice, self.name = random.Random(number), str(number)
+        self.has_id, self.fails = number % 3 == 0, number % 10 == 7
+        self.parks = self.has_id and dice.random() < 0.5
+        self.in_background = self.has_id and dice.random() < 0.5
+        self.writes = not self.has_id and dice.random() < 0.5
+        self.is_rewound = not self.has_id and dice.random() < 0.3
+        self.hands_off = dice.random() < 0.5
+
+    def rounds(self):
+        name = self.name
+        a, b, c = (tool_call("book", item=f"{name}/{item}") for item in "abc")
+        yield [a, b, *[tool_call("write_file", path=name, text="new")] * self.writes]
+        yield from [[tool_call("transfer_to_clerk")]] * self.hands_off
+        yield [c, *[tool_call("mail", item=name, ask=self.parks)] * (not self.is_rewound)]
+        yield [ta.ModelError("down") if self.fails else "Done."]
+
+
+def answer(request):
+    messages = request.messages
+    asked = max(at for at, it in enumerate(messages) if it == ta.UserMessage(messages[0].text))
+    done = sum(bool(getattr(it, "tool_calls", ())) for it in messages[asked:])
+    return [Pause(random.random() / 20), *[*Order(int(messages[0].text)).rounds()][done]]
 
 
 def agent_of(store, world):
-    def asks(request, *items):
-        name = request.messages[0].text
-        return [Pause(random.random() / 20), *[booking(f"{name}/{item}") for item in items]]
+    @ta.tool(idempotent=True)
+    async def book(item: str, context: ta.ToolContext) -> str:
+        world.write("book", item, context.idempotency_key)
+        await trio.lowlevel.checkpoint()
+        return item
 
-    model = by_round(
-        lambda request: asks(request, "a", "b"),
-        lambda request: asks(request, "c"),
-        lambda request: ModelError("down") if request.messages[0].text[-1] == "7" else "Done.",
+    @book.compensate(when_unknown=True, rewind_for=86_400)
+    async def unbook(result: str | None, item: str, context: ta.ToolContext) -> None:
+        assert result in (item, None)
+        world.write("unbook", item, context.idempotency_key)
+
+    @ta.tool(idempotent=True, approval=lambda arguments: arguments["ask"])
+    async def mail(item: str, ask: bool) -> None: ...
+
+    @mail.on_commit
+    async def send(result: None, item: str, context: ta.ToolContext) -> None:
+        await trio.sleep(0.02)
+        world.write("send", item, context.idempotency_key)
+
+    async def park(request):
+        return ta.Park()
+
+    options = {"tools": [book, mail, FileTools(world.files)], "store": store, "approver": park}
+    model = ScriptedModel(answer, repeat=True)
+    return ta.Agent(
+        model, name="desk", handoffs=[ta.Agent(model, name="clerk", **options)], **options
     )
-    return Agent(model, tools=[world.book], store=store)
 
 
 class SignedWorld(World):
     """Each line of its ledger ends with the process that wrote it."""
 
     def __init__(self, folder):
-        super().__init__(Path(folder, "ledger"), when_unknown=True, idempotent=True)
+        super().__init__(Path(folder, "ledger"))
+        self.files = Path(folder, "files")
+        self.files.mkdir(exist_ok=True)
 
     def write(self, *line):
         super().write(*line, os.getpid())
+
+
+async def in_background(runner, world, name):
+    handle = await runner.start(name, conversation=name, call_id=name)
+    with suppress(ta.CallStoppedError):
+        await handle.send(MORE)
+        world.write("steer", name)
+    try:
+        await handle.result()
+    except ta.CallParkedError as parked:
+        await handle.decide({it.id: ta.Allow() for it in parked.tool_calls})
+        await handle.result()
+
+
+async def directly(agent, order):
+    name = order.name
+    try:
+        await agent.run(name, conversation=name, call_id=name if order.has_id else None)
+    except ta.CallParkedError as parked:
+        await agent.resume(name, {it.id: ta.Allow() for it in parked.tool_calls})
 
 
 async def work(folder, dsn, first, last):
@@ -63,21 +135,25 @@ async def work(folder, dsn, first, last):
 
     async def call():
         for number in todo:
-            name, outcome = str(number), "returned"
+            order, outcome = Order(number), "returned"
             world.write("begin", number)
             try:
-                await agent.run(name, conversation=name, call_id=None if number % 3 else name)
+                if order.in_background:
+                    await in_background(runner, world, order.name)
+                else:
+                    await directly(agent, order)
+                if order.is_rewound:
+                    outcome = "rewound"
+                    await agent.rewind(order.name)
             except Exception as error:
                 outcome = type(error).__name__
             world.write("end", number, outcome)
 
-    async with Place(folder, dsn).store(**TIMES) as store, trio.open_nursery() as background:
+    async with Place(folder, dsn).store(**TIMES) as store:
         agent = agent_of(store, world)
-        background.start_soon(lambda: agent.keep_recovering(every=0.2))
-        async with trio.open_nursery() as nursery:
+        async with agent.background() as runner, trio.open_nursery() as nursery:
             for _ in range(AT_ONCE):
                 nursery.start_soon(call)
-        background.cancel_scope.cancel()
 
 
 async def audit(place, world, calls, killed):
@@ -86,29 +162,39 @@ async def audit(place, world, calls, killed):
     async with place.store() as store:
         await until_nothing_is_open(agent_of(store, world))
         histories = [await store.read(str(number)) for number in range(calls)]
-    makers, undoers = defaultdict(list), defaultdict(list)
-    for kind, processes in ("book", makers), ("unbook", undoers):
+    makers, undoers, senders = defaultdict(list), defaultdict(list), defaultdict(list)
+    for kind, processes in ("book", makers), ("unbook", undoers), ("send", senders):
         for item, key, process in world.lines(kind):
             processes[item, key].append(process)
     standing = Counter(item for item, _ in makers.keys() - undoers.keys())
     outcomes = {number: outcome for number, outcome, _ in world.lines("end")}
     # A crash of the server may drop a claim under which nothing had been done yet.
     ends = Counter(outcomes.values())
-    assert ends.keys() <= {"returned", "ModelError", "ClaimLostError"}, ends
-    committed = 0
+    assert ends.keys() <= {"returned", "rewound", "ModelError", "ClaimLostError"}, ends
+    committed, sent = 0, Counter(item for item, _ in senders)
+    files, steered = set(os.listdir(world.files)), {name for name, _ in world.lines("steer")}
     for number, history in enumerate(histories):
         assert_valid(history)
         committed += (stands := bool(history) and history[-1].text == "Done.")
         assert [standing[f"{number}/{item}"] for item in "abc"] == [stands] * 3, number
-        assert statuses(history).count("ok") == 3 * stands, number
+        order, results = Order(number), [it for it in history if type(it) is ta.ToolResultMessage]
+        assert sum((it.name, it.status) == ("book", "ok") for it in results) == 3 * stands, number
+        assert sent[order.name] == (stands and not order.is_rewound), number
+        assert (order.name in files) == (stands and order.writes), number
+        assert not (stands and order.name in steered) or ta.UserMessage(MORE) in history, number
         assert number not in outcomes or stands == (outcomes[number] == "returned"), number
-    for effect, processes in [*makers.items(), *undoers.items()]:
+    assert all(map(str.isdigit, files)), "a temporary file is left"
+    for effect, processes in [*makers.items(), *undoers.items(), *senders.items()]:
         assert set(processes[:-1]) <= killed, f"{effect} was repeated, and no process had died"
     taken_over = [it for it in undoers if makers[it] and undoers[it][-1] != makers[it][-1]]
     assert all(makers[it][-1] in killed for it in taken_over), "a live call was undone"
     return {
         "calls": calls,
         "committed": committed,
+        "rewound": ends["rewound"],
+        "steered": len(steered),
+        "files": len(files),
+        "commit actions": len(senders),
         "cut off by a kill": len(world.lines("begin")) - len(outcomes),
         "kills": len(killed),
         "claims dropped by a restart": ends["ClaimLostError"],
@@ -116,6 +202,7 @@ async def audit(place, world, calls, killed):
         "effects undone by another process": len(taken_over),
         "tools rerun with one key": sum(len(it) > 1 for it in makers.values()),
         "compensators rerun with one key": sum(len(it) > 1 for it in undoers.values()),
+        "commit actions rerun with one key": sum(len(it) > 1 for it in senders.values()),
     }
 
 
@@ -188,5 +275,5 @@ def main():
 
 
 if __name__ == "__main__":
-    logging.disable(logging.WARNING)
+    logging.disable(logging.ERROR)
     trio.run(work, *sys.argv[2:]) if sys.argv[1:2] == ["work"] else main()

@@ -1,21 +1,28 @@
-"""Calls under every kind of fault at once. `python soak.py [CALLS]`, on Linux.
+"""Calls under every kind of fault at once. `python soak.py [KIND] [CALLS]`, on Linux.
 
-It checks each call's effects and history, and prints what the process holds as it goes.
+KIND is `http`, for calls to a failing server, or `memory` or `sqlite`, for orders on that store:
+with commit actions, approvals, handoffs, steering, files, transactions, a runner and rewinds. It
+checks each call's effects and history, and prints what the process holds as it goes.
 """
 
+import argparse
+import gc
 import logging
+import os
 import random
-import sys
+import tempfile
 import threading
 from collections import Counter
 
 import trio
 from _chat_server import running
+from _soak_orders import Orders, seen
 from scale import descriptors, resident_kib
 
 from trio_agents import (
     Agent,
     AssistantMessage,
+    Calls,
     CompensationError,
     Limits,
     ToolContext,
@@ -25,8 +32,8 @@ from trio_agents import (
     tool,
 )
 from trio_agents.providers import OpenAIChat
+from trio_agents.stores import MemoryStore, SQLiteStore
 
-WORKERS = 200
 chance, outcomes = random.Random(2), Counter()
 
 
@@ -103,31 +110,54 @@ async def one_call(agent, conversation):
     assert committed or standing == named, (standing, named)
 
 
-async def main(url, calls):
+async def in_stages(one, calls, at_once):
+    async def work(numbers):
+        for number in numbers:
+            await one(number)
+
+    for stage in range(1, 11):
+        numbers = iter(range((stage - 1) * calls // 10, stage * calls // 10))
+        async with trio.open_nursery() as nursery:
+            for _ in range(at_once):
+                nursery.start_soon(work, numbers)
+        print(
+            f"{stage * calls // 10:7} calls {resident_kib() / 1024:6.1f} MiB",
+            f"{len(gc.get_objects())} objects",
+            f"{trio.lowlevel.current_statistics().tasks_living} tasks",
+            f"{threading.active_count()} threads {descriptors()} descriptors",
+            flush=True,
+        )
+
+
+async def over_http(url, calls):
     limits = Limits(buffer=4, slow_consumer_timeout=0.25)
     async with OpenAIChat("rounds=2,calls=2,faults=40", base_url=url, timeout=1.5) as model:
         agents = [Agent(model, tools=[it], limits=limits) for it in (charge, charge_in_thread)]
-
-        async def work(numbers):
-            for number in numbers:
-                await one_call(agents[number % 10 == 0], str(number))
-
-        for stage in range(1, 11):
-            numbers = iter(range(calls // 10))
-            async with trio.open_nursery() as nursery:
-                for _ in range(WORKERS):
-                    nursery.start_soon(work, numbers)
-            print(
-                f"{stage * calls // 10:7} calls {resident_kib() / 1024:6.1f} MiB",
-                f"{trio.lowlevel.current_statistics().tasks_living} tasks",
-                f"{threading.active_count()} threads {descriptors()} descriptors",
-                flush=True,
-            )
-    assert outcomes["committed"] > calls / 4
+        await in_stages(lambda number: one_call(agents[number % 10 == 0], str(number)), calls, 200)
     print(dict(outcomes.most_common()))
+    assert outcomes["committed"] > calls / 4
+
+
+async def on_store(store, folder, calls):
+    orders = Orders(store, folder)
+    async with store, orders.agent.background() as orders.runner:
+        await in_stages(lambda number: orders.one(f"order-{number}"), calls, 30)
+        assert not (orders.runner.running or await Calls(store).list() or os.listdir(folder))
+    print(dict(sorted(seen.items())))
+
+
+def main(kind, calls):
+    if kind == "http":
+        with running() as url:
+            return trio.run(over_http, url, calls)
+    with tempfile.TemporaryDirectory() as data, tempfile.TemporaryDirectory() as files:
+        store = SQLiteStore(f"{data}/store") if kind == "sqlite" else MemoryStore(max_finished=100)
+        trio.run(on_store, store, files, calls)
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", nargs="?", choices=["http", "memory", "sqlite"], default="http")
+    parser.add_argument("calls", nargs="?", type=int, default=100_000)
     logging.disable(logging.ERROR)
-    with running() as address:
-        trio.run(main, address, int((*sys.argv, 100_000)[1]))
+    main(**vars(parser.parse_args()))

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 
 import trio
 from pytest import raises
@@ -9,10 +10,10 @@ from pytest import raises
 import trio_agents as ta
 from trio_agents import Agent, LimitError, Limits, ToolCall
 from trio_agents.guardrails import Reject
-from trio_agents.stores import MemoryStore
+from trio_agents.stores import Lease, MemoryStore
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
-from .trials import MIB, Gauge, booking, nothing, row, scripted, takes
+from .trials import MIB, Gauge, background, booking, nothing, row, scripted, takes, until
 
 
 @row("`rounds`")
@@ -69,6 +70,18 @@ async def _():
         await agent.run("go", limits=Limits(tokens=100))
 
 
+@row("`cost`")
+async def _():
+    inner = scripted(["a", ta.Usage(1, 1, cost=0.75)]).as_tool("inner")
+    rounds = [tool_call("inner", task="a"), ta.Usage(1, 1, cost=0.25)], "Done."
+    agent = scripted(*rounds, tools=[inner], prices=PRICES)
+    await agent.run("go", limits=Limits(cost=1))
+    with raises(LimitError):
+        await agent.run("go", limits=Limits(cost=0.99))
+    with raises(ta.UnsupportedFeatureError):
+        await scripted("a").run("go", limits=Limits(cost=1))
+
+
 @row("`depth`")
 async def _():
     async def deeper() -> None:
@@ -109,6 +122,20 @@ async def _():
         await agent.run("go", conversation="lands")
     with takes(30), raises(ta.StoreError):
         await agent.run("go", conversation="lost")
+
+
+@row("`wait_timeout`")
+async def _():
+    store = MemoryStore()
+    await store.lock(Lease(), "taken", None)
+    with takes(600, within=1, idle=0), raises(ta.BusyError):
+        await scripted("a", store=store).run("go", conversation="taken")
+    agent = scripted(Pause(9999), store=store)
+    async with background() as nursery:
+        nursery.start_soon(partial(agent.run, "go", call_id="1"))
+        await until(lambda: agent.model.requests)
+        with takes(600, within=1, idle=0), raises(ta.BusyError):
+            await agent.run("go", call_id="1")
 
 
 async def made_while_unread(piece, count):
