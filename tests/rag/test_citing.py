@@ -148,3 +148,13 @@ def test_ingest_lists_each_file_that_it_did_not_read(command, folder):
         "Not read: c.dwg: there is no reader for its type",
         "Not read: old: it is excluded",
     ]
+
+
+async def test_a_turn_stores_only_the_passages_that_it_found_or_cited():
+    script = [it for n in range(4) for it in (tool_call("search", query=f"topic {n}"), "Yes.")]
+    agent = Agent(ScriptedModel(*script, "See [2]."), tools=[retrieval_tool(about)])
+    for turn in range(5):
+        await agent.run(f"question {turn}", conversation="c")
+    turns = (await agent.store.history("c")).turns
+    stored = [re.findall(r"On topic (\d)", str(turn.details)) for turn in turns]
+    assert stored == [["0"], ["1"], ["2"], ["3"], ["1"]]

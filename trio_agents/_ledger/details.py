@@ -10,15 +10,17 @@ Stored data depends on these keys of a turn's details. Each is left out where it
     agent     The agent that had the call at its end, if there was a handoff.
     stands    The ids of the tool calls that still have effect.
     inner     The tool calls of inner calls, each with its result and the id of the one around it.
-    sources   The passages that were retrieved, under the id of that tool call or under "".
+    sources   The passages that it retrieved or cited, under the id of that tool call or under "".
     summary   The id of a turn, and a summary of the conversation up to its end.
 """
 
 from collections.abc import Iterator
 from typing import Any
 
+from .._vocabulary.citations import cited_numbers
 from .._vocabulary.messages import ToolCall, ToolResultMessage
-from .._vocabulary.results import Content, ToolExecution
+from .._vocabulary.passages import passages_in
+from .._vocabulary.results import NO_PASSAGE, Content, ToolExecution
 from .entries import CallEntry, RunEntry
 from .history import true_result
 from .values import Failure
@@ -53,11 +55,11 @@ def turn_details(call: CallEntry, ended: str, error: Failure | None, *, settled:
     """If it is `settled`, someone has seen to what could not be undone."""
     details: dict[str, Any] = dict(call.reopened.details) if call.reopened else {}
     details.pop("error", None)
-    inner, sources = [], {"": call.sources} if call.sources else {}
+    inner, sources = [], {"": _own_sources(call)} if call.sources else {}
     for outer in call.runs_within():
         for inside in outer.calls:
             if inside.sources:
-                sources[outer.request.id] = inside.sources
+                sources[outer.request.id] = _own_sources(inside)
             inner += [_inner(run, outer, inside) for run in inside.own_runs()]
     found = {
         "call": details.get("call", call.began.id),
@@ -72,6 +74,17 @@ def turn_details(call: CallEntry, ended: str, error: Failure | None, *, settled:
         "summary": call.summary and [call.summary.turn, call.summary.text],
     }
     return details | {key: value for key, value in found.items() if value}
+
+
+def _own_sources(call: CallEntry) -> list[Content]:
+    """Earlier turns' passages are left out unless it cites them, or each turn would store all."""
+    if call.augmented is not None:
+        return list(call.sources)
+    found = passages_in([run.message for run in call.own_runs() if run.message])
+    said = "\n".join([round.message().text for round in call.rounds])
+    own = {n for n, it in enumerate(found, 1) if it != NO_PASSAGE}
+    own.update(cited_numbers(said, len(call.sources)))
+    return [it if n in own else NO_PASSAGE for n, it in enumerate(call.sources, 1)]
 
 
 def _inner(run: RunEntry, outer: RunEntry, call: CallEntry) -> dict[str, Any]:

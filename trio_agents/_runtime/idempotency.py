@@ -1,10 +1,13 @@
-"""How the idempotency keys of an attempt at a `call_id` begin, so that none is used twice."""
+"""Idempotency keys. Each attempt has a new prefix, and only effects that stand lend their keys."""
 
 import hashlib
 import os
 from functools import cache
 
+from .._ledger.entries import RunEntry
+from .._vocabulary.messages import ToolCall
 from ..stores._protocol import DurableStore
+from .log import Log
 
 _FILTER_BYTES = 4 * 1024 * 1024
 
@@ -36,3 +39,14 @@ def key_prefix(call_id: str, attempt: int, store: DurableStore) -> str:
     if not store.persistent and _is_first_use(prefix):
         return prefix
     return f"{prefix}-{os.urandom(6).hex()}"
+
+
+def key_for(log: Log, run: RunEntry, request: ToolCall) -> str:
+    """The one that it had, or that of an equal effect that stands, or else a new one."""
+    if run.started is not None:
+        return run.started.idempotency_key
+    for earlier in log.spare_keys:
+        if (earlier.call.name, earlier.call.arguments) == (request.name, request.arguments):
+            return earlier.idempotency_key
+    began, (number, position) = log.ledger.call_of(run).began, run.key[-2:]
+    return f"{began.keys or began.id + ':1'}:{number}.{position}"

@@ -1,7 +1,6 @@
 """One tool call, from its arguments to what the model is told."""
 
 import math
-import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -15,8 +14,8 @@ from .._ledger.entries import RunEntry
 from .._ledger.facts import Lender, ToolOutcome
 from .._ledger.values import Failure, Returned, Value
 from .._offload import maybe_await
-from .._tools.approval import Allow, ApprovalRequest, Deny, Edit, Park
-from .._tools.context import Notes, ToolContext
+from .._tools.approval import Park
+from .._tools.context import ToolContext
 from .._tools.results import render
 from .._tools.tool import AnyTool
 from .._tools.toolbox import Toolbox
@@ -24,9 +23,12 @@ from .._vocabulary import errors
 from .._vocabulary.events import AfterToolExecution, BeforeToolExecution
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import ToolCall, ToolResultMessage, ToolStatus
+from .approving import PutOff, ask_approver, put_off
 from .call import Call
 from .control import Frame, current_frame
+from .idempotency import key_for
 from .log import Binding
+from .notes import DurableNotes, snapshot
 from .outcome import leaves
 from .plan import ErrorHandler, ToolPolicy, qualified_name
 from .settling import any_codec, can_be_undone
@@ -38,34 +40,6 @@ _REPEATED = (
     f"This very call has now failed {_REPEATS_POINTED_OUT} times running. Do not make it again: "
     "change the arguments, use another tool, or say that it cannot be done."
 )
-
-
-class _PutOff(BaseException):
-    """The run goes on when the call is resumed."""
-
-
-class _DurableNotes(Notes):
-    def __init__(self, call: Call[Any], run: RunEntry, strict: bool) -> None:
-        super().__init__(run.remembered and run.remembered.load(any_codec))
-        self._call, self._run, self._strict = call, run, strict
-
-    async def keep(self, value: Any) -> None:
-        if self._run.started is None or self._run.ended is not None:
-            raise errors.CallStoppedError("only a tool that is running can remember")
-        # A copy, so that the compensator gets the same whether or not there is a crash.
-        kept = Value(_snapshot(value), any_codec)
-        if self._strict and kept.lost:
-            raise errors.UsageError(f"that value would not outlast a crash: {kept.lost}")
-        self._call.log.add(facts.Remembered(self._run.key, kept))
-        await self._call.log.flush()
-        self.value = value
-
-
-def _snapshot(value: Any) -> Any:
-    """Plain containers are copied. Any other object may be a handle, which must stay itself."""
-    if type(value) is dict:
-        return {key: _snapshot(it) for key, it in value.items()}
-    return [*map(_snapshot, value)] if type(value) is list else value
 
 
 class ToolRun:
@@ -91,7 +65,7 @@ class ToolRun:
             if entry.started is not None and not (entry.returned or may_run_again(entry, tool)):
                 return await self._give_up()
             await self._run_and_answer()
-        except _PutOff:
+        except PutOff:
             return
         finally:
             if self._has_started and call.observer.hooks:
@@ -114,7 +88,7 @@ class ToolRun:
         try:
             result = await proceed(entry.request)
             if entry.awaits_decision and not entry.decided:
-                raise _PutOff  # Whatever middleware has made of that.
+                raise PutOff  # Whatever middleware has made of that.
             content = render(result)
         except Exception as error:
             return await self._recover(error)
@@ -146,7 +120,7 @@ class ToolRun:
             arguments = tool.convert(request)
         except errors.ToolArgumentsError as error:
             if entry.waiting is not None and entry.started is None:
-                raise _PutOff from None  # It waits for its code to come back.
+                raise PutOff from None  # It waits for its code to come back.
             self._refusal = error
             raise
         if entry.started is None and (tool.approval or tool.external):
@@ -165,8 +139,12 @@ class ToolRun:
     ) -> Any:
         entry, decided = self._entry, self._entry.decided
         is_approved = entry.waiting is not None and entry.waiting.external
-        if decided is None and not is_approved:
-            decided = await self._ask_approver(tool, request, arguments)
+        if (
+            decided is None
+            and not is_approved
+            and (entry.waiting or await tool.needs_approval(arguments, self._context(request)))
+        ):
+            decided = await ask_approver(self._call, self._plan, entry, request)
         if decided is not None and decided.verdict == "deny":
             reason = f"The user denied this call, so it did not run. {decided.reason}"
             self._refusal = errors.ToolDeniedError(reason.strip())
@@ -177,64 +155,12 @@ class ToolRun:
         if not tool.external:
             return await self._execute(tool, request, arguments)
         if decided is None or decided.answer is None:
-            self._wait(request, Park(), external=True)
+            put_off(self._call, self._plan, entry, request, Park(), external=True)
         self._log.add(self._intent(tool, request, None))
         self._log.add(facts.ToolEnded(entry.key, "returned", decided.answer))
         return decided.answer.load_or_plain(any_codec)
 
-    async def _ask_approver(
-        self, tool: AnyTool, request: ToolCall, arguments: dict[str, Any]
-    ) -> facts.Decided | None:
-        waits = self._entry.waiting is not None
-        if not waits and not await tool.needs_approval(arguments, self._context(request)):
-            return None
-        assert self._plan.approver is not None
-        match await self._plan.approver(ApprovalRequest(request, self._call.invocation)):
-            case Allow() | True:
-                return facts.Decided((), "allow")
-            case Edit(edited):
-                return facts.Decided((), "edit", edited)
-            case Deny() | False as denial:
-                return facts.Decided((), "deny", reason=getattr(denial, "reason", ""))
-            case Park() as park:
-                self._wait(request, park, external=False)
-            case other:
-                raise errors.UsageError(
-                    f"an approver returns Allow, Edit, Deny or Park, not {other!r}"
-                )
-
-    def _wait(self, request: ToolCall, park: Park, *, external: bool) -> NoReturn:
-        call, waiting = self._call, self._entry.waiting
-        for inner in call.lineage():
-            if inner.is_outermost:
-                if inner.entry is None or inner.entry.began.store is None:
-                    raise errors.UsageError("a call in a transaction or a pipeline cannot park")
-                break
-            if inner.frame is None or not inner.frame.resumable:
-                raise errors.UsageError(
-                    f"{request.name} cannot park, as the tool around its call would run twice; "
-                    "use Agent.as_tool, or mark that tool idempotent=True"
-                )
-        if waiting is None or waiting.external != external:
-            until, agent = time.time() + park.expires_in, self._plan.name
-            self._log.add(
-                facts.Waiting(self._entry.key, request, until, agent, external, park.approver)
-            )
-        raise _PutOff
-
     # Running.
-
-    def _idempotency_key(self, request: ToolCall) -> str:
-        if self._entry.started is not None:
-            return self._entry.started.idempotency_key
-        for earlier in self._log.spare_keys:
-            if (earlier.call.name, earlier.call.arguments) == (request.name, request.arguments):
-                return earlier.idempotency_key
-        began, (number, position) = (
-            self._log.ledger.call_of(self._entry).began,
-            self._entry.key[-2:],
-        )
-        return f"{began.keys or began.id + ':1'}:{number}.{position}"
 
     @property
     def _is_durable(self) -> bool:
@@ -244,14 +170,16 @@ class ToolRun:
 
     def _context(self, request: ToolCall) -> ToolContext:
         call = self._call
-        notes = _DurableNotes(call, self._entry, self._is_durable)
+        notes = DurableNotes(call, self._entry, self._is_durable)
         emit = call.emit if call.wants_events else None
-        return ToolContext(call.invocation, request, self._idempotency_key(request), emit, notes)
+        return ToolContext(
+            call.invocation, request, key_for(self._log, self._entry, request), emit, notes
+        )
 
     def _intent(
         self, tool: AnyTool, request: ToolCall, arguments: Value | None
     ) -> facts.ToolStarted:
-        key, log, undo = self._idempotency_key(request), self._log, tool.compensator
+        key, log, undo = key_for(self._log, self._entry, request), self._log, tool.compensator
         if log.spare_keys:
             log.spare_keys = [it for it in log.spare_keys if it.idempotency_key != key]
         return facts.ToolStarted(
@@ -274,10 +202,10 @@ class ToolRun:
             await call.emit(BeforeToolExecution(entry.request))
         await checkpoint_if_cancelled()
         if call.state is State.PARKING:
-            raise _PutOff
+            raise PutOff
         kept = None
         if tool.compensator or tool.commit_action:
-            kept = Value(_snapshot(arguments), lambda: tool.arguments_codec)
+            kept = Value(snapshot(arguments), lambda: tool.arguments_codec)
             self._require_stored(kept, f"the arguments of {tool.name}")
             log.bindings[entry.key] = Binding(tool, call.invocation, call.observer)
         log.name_record_after(log.ledger.call_of(entry).began)
@@ -304,7 +232,7 @@ class ToolRun:
                 self._require_stored(entry.ended.result, f"the result of {tool.name}")
             return result
         if entry.ended is not None and entry.ended.outcome == "suspended":
-            raise _PutOff
+            raise PutOff
         if not self._has_started:
             call.fail(self._error)
         raise self._error
@@ -329,7 +257,7 @@ class ToolRun:
                 self._start(tool, frame)
                 return await _interruptible(tool, arguments, context)
             limiter = limiter_for(self._call.thread_limiter, self._call.depth, undoing=False)
-            key = self._idempotency_key(self._entry.request)
+            key = key_for(self._log, self._entry, self._entry.request)
             self._thread = Thread(limiter, lambda: self._start(tool, frame), key)
             return await self._thread.run(lambda: tool.invoke(arguments, context), tool.name)
         if frame.state != "open" or self._call.state is State.PARKING:
