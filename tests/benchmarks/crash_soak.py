@@ -13,15 +13,17 @@ import json
 import logging
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter, defaultdict
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import trio
+from attrs import evolve
 
 import trio_agents as ta
 from tests.durable.world import ROOT, Place, World
@@ -58,10 +60,16 @@ class Order:
 
 
 def answer(request):
+    """A crash may cut a response short, so it asks for what is missing, as a real model would."""
     messages = request.messages
     asked = max(at for at, it in enumerate(messages) if it == ta.UserMessage(messages[0].text))
-    done = sum(bool(getattr(it, "tool_calls", ())) for it in messages[asked:])
-    return [Pause(random.random() / 20), *[*Order(int(messages[0].text)).rounds()][done]]
+    made = [
+        evolve(call, id="") for it in messages[asked:] for call in getattr(it, "tool_calls", ())
+    ]
+    left = (
+        [it for it in steps if it not in made] for steps in Order(int(messages[0].text)).rounds()
+    )
+    return [Pause(random.random() / 20), *next(filter(None, left))]
 
 
 def agent_of(store, world):
@@ -156,6 +164,16 @@ async def work(folder, dsn, first, last):
                 nursery.start_soon(call)
 
 
+@contextmanager
+def story_of(world, number, history):
+    try:
+        yield
+    except AssertionError as error:
+        lines = re.findall(rf'(?m)^\["\w+", "?{number}\b.*', world.ledger.read_text())
+        error.add_note("\n".join([str(vars(Order(number))), *lines, *map(repr, history)]))
+        raise
+
+
 async def audit(place, world, calls, killed):
     """Raises unless every call happened wholly or not at all, and once."""
     place.declare_dead(place.owners())
@@ -174,15 +192,19 @@ async def audit(place, world, calls, killed):
     committed, sent = 0, Counter(item for item, _ in senders)
     files, steered = set(os.listdir(world.files)), {name for name, _ in world.lines("steer")}
     for number, history in enumerate(histories):
-        assert_valid(history)
-        committed += (stands := bool(history) and history[-1].text == "Done.")
-        assert [standing[f"{number}/{item}"] for item in "abc"] == [stands] * 3, number
-        order, results = Order(number), [it for it in history if type(it) is ta.ToolResultMessage]
-        assert sum((it.name, it.status) == ("book", "ok") for it in results) == 3 * stands, number
-        assert sent[order.name] == (stands and not order.is_rewound), number
-        assert (order.name in files) == (stands and order.writes), number
-        assert not (stands and order.name in steered) or ta.UserMessage(MORE) in history, number
-        assert number not in outcomes or stands == (outcomes[number] == "returned"), number
+        with story_of(world, number, history):
+            assert_valid(history)
+            committed += (stands := bool(history) and history[-1].text == "Done.")
+            assert [standing[f"{number}/{item}"] for item in "abc"] == [stands] * 3
+            order, results = (
+                Order(number),
+                [it for it in history if type(it) is ta.ToolResultMessage],
+            )
+            assert sum((it.name, it.status) == ("book", "ok") for it in results) == 3 * stands
+            assert sent[order.name] == (stands and not order.is_rewound)
+            assert (order.name in files) == (stands and order.writes)
+            assert not (stands and order.name in steered) or ta.UserMessage(MORE) in history
+            assert number not in outcomes or stands == (outcomes[number] == "returned")
     assert all(map(str.isdigit, files)), "a temporary file is left"
     for effect, processes in [*makers.items(), *undoers.items(), *senders.items()]:
         assert set(processes[:-1]) <= killed, f"{effect} was repeated, and no process had died"

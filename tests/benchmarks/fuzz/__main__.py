@@ -33,9 +33,11 @@ TARGETS = {
     **dict.fromkeys(PROTOCOLS, ("replies", "_http providers _vocabulary")),
     "services": ("replies", "rag providers"),
     "arguments": ("texts", "_typing _tools"),
+    "repairs": ("texts", "_typing _tools"),
     "text": ("texts", "_typing _vocabulary providers cli rag"),
     "messages": ("stored", "_vocabulary"),
-    **dict.fromkeys(["format-1", "facts"], ("stored", "_ledger _runtime stores")),
+    "ledger": ("stored", "_ledger"),
+    **dict.fromkeys(["format-1", "facts", "turns"], ("stored", "_ledger _runtime stores")),
     "web": ("uploads", "web"),
     "documents": ("uploads", "rag"),
 }

@@ -10,7 +10,11 @@ from pathlib import Path
 import trio
 
 import trio_agents as ta
+from tests.benchmarks.limits.trials import read
 from tests.stores.old import scenes
+from trio_agents._ledger import details, records
+from trio_agents._ledger.storing import fact_to_data, replay
+from trio_agents._vocabulary.json import dumps, loads
 
 
 def messages(data):
@@ -98,7 +102,61 @@ def journal(version, data):
             trio.run(go_on, path, id)
 
 
+def ledger(data):
+    """Facts that replay must also be fit to show, undo and store. With no database, it is quick."""
+    try:
+        replayed = replay("id", loads(data), persistent=True)
+    except (ta.FormatError, ValueError, RecursionError):
+        return
+    if replayed.calls:
+        [*records.tool_records(replayed, {}), *records.timeline(replayed)]
+        replayed.to_undo(()), replayed.to_act(), replayed.waiting()
+        for call in replayed.calls.values():
+            dumps(details.turn_details(call, "committed", None, settled=True))
+        again = loads(dumps([*map(fact_to_data, replayed.facts)]))
+        assert len(replay("id", again, persistent=True).facts) == len(replayed.facts)
+
+
+def lists_of_facts():
+    for seed in journals(2):
+        yield dumps([fact for line in seed.split(b"\n")[1:] for fact in loads(line)])
+
+
+async def talk_on(path, id):
+    scenes.is_first_life = False
+    scenes.refunded.clear()
+    async with scenes.open_store(str(path)) as store:
+        agent, _ = scenes.agents(id, scenes.Scene(["Done."] * 9), store)
+        for act in (
+            lambda: store.read(id),
+            lambda: read(agent.regenerate(id)),
+            lambda: agent.run("go", conversation=id, call_id=id),
+            lambda: agent.rewind(id, force=True),
+        ):
+            with suppress(ta.TrioAgentsError), trio.fail_after(20):
+                await act()
+
+
+def turn(data):
+    id, _, text = data.decode("utf-8", "replace").partition("\n")
+    if id in scenes.SCENES:
+        with copy_of(2) as (path, database):
+            update = "UPDATE trio_agents_history SET data = ? WHERE conversation = ?"
+            database.execute(update, [text, id])
+            trio.run(talk_on, path, id)
+
+
+def turns():
+    """A conversation's id on the first line, and then its turn."""
+    with copy_of(2) as (_, database):
+        for id, text in database.execute("SELECT conversation, data FROM trio_agents_history"):
+            if id in scenes.SCENES and id.startswith(("committed", "rewindable", "inner, c")):
+                yield f"{id}\n{text}".encode()
+
+
 TARGETS = {
+    "ledger": (ledger, lists_of_facts),
+    "turns": (turn, turns),
     "messages": (messages, conversations),
     "format-1": (partial(journal, 1), partial(journals, 1)),
     "facts": (partial(journal, 2), partial(journals, 2)),

@@ -17,7 +17,9 @@ from trio_agents._typing.conversion import MismatchError
 from trio_agents._typing.docstrings import parse_docstring
 from trio_agents._typing.output import OutputType
 from trio_agents._typing.partial import PartialJSON
+from trio_agents._typing.validation import Validator
 from trio_agents._vocabulary.assembly import CallDraft
+from trio_agents._vocabulary.json import loads
 from trio_agents._vocabulary.templates import Template
 from trio_agents.cli._terminal import EscapeFilter
 from trio_agents.deltas import ToolCallDelta
@@ -100,6 +102,69 @@ def some_arguments():
     yield b'<think>{</think>So:\n```json\n{"value": [{"kind": "a", "when": 1}]}\n```'
 
 
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "either": {"type": ["string", "array", "null"]},
+        "pair": {"type": "array", "prefixItems": [{"$ref": "#"}], "items": {"type": "integer"}},
+        "one": {"oneOf": [{"enum": ["a", 1]}, {"type": "array", "items": {"$ref": "#"}}]},
+        "map": {"type": "object", "additionalProperties": {"allOf": [{"$ref": "#"}]}},
+    },
+}
+VALIDATOR = Validator(SCHEMA)
+
+
+async def nothing(arguments): ...
+
+
+FROM_SCHEMA = ta.Tool.from_schema("a", SCHEMA, nothing)
+
+
+def leaves(value):
+    """All but nulls, whether or not they are inside a string that holds JSON."""
+    with suppress(ValueError):
+        if type(value) is str and type(inner := loads(value)) in (list, dict):
+            value = inner
+    if type(value) not in (list, dict):
+        return [] if value is None else [value]
+    return [
+        leaf for it in (value.values() if type(value) is dict else value) for leaf in leaves(it)
+    ]
+
+
+def repairs(data):
+    """What fits is left alone. What is repaired then fits, and has lost nothing."""
+    draft = CallDraft()
+    draft.add(ToolCallDelta(0, data.decode("utf-8", "replace")))
+    given = (call := draft.call()).arguments
+    with suppress(ta.ToolArgumentsError):
+        everything.convert(call)
+    try:
+        converted = FROM_SCHEMA.convert(call)
+    except ta.ToolArgumentsError:
+        return
+    VALIDATOR.check(converted)
+    if given is not None:
+        with suppress(RecursionError):
+            assert leaves(converted) == leaves(given), "a repair has lost something"
+        with suppress(MismatchError):
+            VALIDATOR.check(given)
+            assert converted == given, "what fits was changed"
+
+
+def some_habits():
+    inner = {"text": "[1]", "either": "[2]", "one": None}
+    for value in (
+        {"pair": json.dumps([inner, 1]), "text": None},
+        {"one": [json.dumps(inner)], "map": {"a": json.dumps({"map": json.dumps({"b": inner})})}},
+        {"nodes": json.dumps([{"kind": "a", "more": '{"kind": "b"}'}]), "colours": None},
+        {"person": '{"name": "a", "friends": null}', "places": {"x": '{"street": "a"}'}},
+        json.dumps(inner),
+    ):
+        yield json.dumps(value).encode()
+
+
 def last_partial_value(parts):
     parser = PartialJSON()
     values = [*map(parser.feed, parts), parser.flush()]
@@ -138,4 +203,8 @@ def some_texts():
     yield "東京タワー é\u0301\u0316 ﬁ हिन्दी".encode()
 
 
-TARGETS = {"arguments": (arguments, some_arguments), "text": (text, some_texts)}
+TARGETS = {
+    "arguments": (arguments, some_arguments),
+    "repairs": (repairs, some_habits),
+    "text": (text, some_texts),
+}

@@ -11,15 +11,17 @@ import importlib
 import logging
 import os
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from itertools import groupby
 from pathlib import Path
 
 import trio
 
-from .trials import CLOCK, TRIALS
+from .trials import CLOCK, TRIALS, peak_mib
 
 ROOT = Path(__file__).parents[3]
 MODULES = [it.stem for it in Path(__file__).parent.glob("[a-z]*.py")]
@@ -35,36 +37,32 @@ def rows():
             yield heading, line.split("|")[1].strip()
 
 
-def run(module, row):
-    importlib.import_module(module)
+def run(row):
     trial = TRIALS[row]
     resource.setrlimit(resource.RLIMIT_DATA, (int(trial.gigabytes * 1e9),) * 2)
     resource.setrlimit(resource.RLIMIT_CPU, (trial.cpu_seconds,) * 2)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    signal.alarm(trial.wall_seconds)
     logging.getLogger().addHandler(logging.NullHandler())
-    began = time.process_time()
     trio.run(trial.function, clock=CLOCK)
     children = resource.getrusage(resource.RUSAGE_CHILDREN)
-    seconds = time.process_time() - began + children.ru_utime + children.ru_stime
-    # Our own `ru_maxrss` would start at the size of the parent.
-    peak = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
-    print(f"{seconds:.2f} s | {max(peak, children.ru_maxrss) / 1024:.0f} MiB")
+    seconds = time.process_time() + children.ru_utime + children.ru_stime
+    peak = max(peak_mib(), children.ru_maxrss / 1024)
+    print(f"| {row} | {seconds:.2f} s | {peak:.0f} MiB |", flush=True)
 
 
-def holds(row):
-    command = [sys.executable, "-m", __package__, "--child", TRIALS[row].function.__module__, row]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as folder:
-        done = subprocess.run(
-            command,
-            cwd=folder,
-            env=environment,
-            stdout=subprocess.PIPE,
-            timeout=TRIALS[row].wall_seconds,
-        )
-    cost = "FAILED |" if done.returncode else done.stdout.decode().splitlines()[-1]
-    print(f"| {row} | {cost} |", flush=True)
-    return not done.returncode
+def run_each(module, *rows):
+    """In forks, which share the module's imports. It exits with the number that failed."""
+    importlib.import_module(module)
+    failed, folder = 0, os.getcwd()
+    for row in rows:
+        os.chdir(tempfile.mkdtemp(dir=folder))
+        if not (child := os.fork()):
+            return run(row)  # It leaves as a program does, so that its servers are stopped.
+        if os.waitpid(child, 0)[1]:
+            failed += 1
+            print(f"| {row} | FAILED | |", flush=True)
+    sys.exit(failed)
 
 
 def main(words, slow):
@@ -72,25 +70,30 @@ def main(words, slow):
         importlib.import_module(f".{module}", __package__)
     if unmatched := sorted({row for _, row in rows()} ^ TRIALS.keys()):
         sys.exit(f"These lack either a row or a trial: {unmatched}")
+    chosen = [
+        row
+        for heading, row in rows()
+        if any(word.lower() in f"{heading}: {row}".lower() for word in words or [""])
+        and (slow or not TRIALS[row].slow)
+    ]
     print("| Limit | CPU | Peak memory |\n| --- | --- | --- |", flush=True)
-    results = []
-    for heading, row in rows():
-        if any(word.lower() in f"{heading}: {row}".lower() for word in words or [""]):
-            if slow or not TRIALS[row].slow:
-                results.append(holds(row))
-            else:
-                print(f"| {row} | only with `--slow` | |", flush=True)
-    print(f"\n{sum(results)} of {len(results)} held.")
-    sys.exit(not (results and all(results)))
+    failed = 0
+    for module, group in groupby(chosen, lambda row: TRIALS[row].function.__module__):
+        with tempfile.TemporaryDirectory() as folder:
+            environment = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
+            command = [sys.executable, "-m", __package__, "--child", module, *group]
+            failed += abs(subprocess.run(command, cwd=folder, env=environment).returncode)
+    print(f"\n{len(chosen) - failed} of {len(chosen)} held.")
+    sys.exit(bool(failed or not chosen))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--slow", action="store_true")
-    parser.add_argument("--child", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--child", nargs="+", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.child:
-        run(*options.child)
+        run_each(*options.child)
     else:
         main(options.words, options.slow)

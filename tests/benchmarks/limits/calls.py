@@ -72,9 +72,9 @@ async def _():
 
 @row("`cost`")
 async def _():
-    inner = scripted(["a", ta.Usage(1, 1, cost=0.75)]).as_tool("inner")
-    rounds = [tool_call("inner", task="a"), ta.Usage(1, 1, cost=0.25)], "Done."
-    agent = scripted(*rounds, tools=[inner], prices=PRICES)
+    inner = scripted(["a", ta.Usage(3, 0)]).as_tool("inner")
+    rounds = [tool_call("inner", task="a"), ta.Usage(1, 0)], "Done."
+    agent = scripted(*rounds, tools=[inner], prices={"scripted": ta.Price(input=250_000, output=0)})
     await agent.run("go", limits=Limits(cost=1))
     with raises(LimitError):
         await agent.run("go", limits=Limits(cost=0.99))

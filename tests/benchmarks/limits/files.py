@@ -35,6 +35,8 @@ async def _():
         await told("search_files", text="some"),
     ):
         assert 49_700 < len(message.text) < 50_100 and "[Cut off." in message.text
+    write("b", "z" * 1000)
+    assert (await told("search_files", text="z")).text.count("z") == 200
 
 
 @row("A file that is written, edited or deleted")
@@ -62,7 +64,7 @@ async def _():
 async def _():
     text = "".join(f"{number:01000}\n" for number in range(5000))
     events = await read(agent_that("write_file", path="a", text=text).stream("go"))
-    [lines] = [it.value.splitlines() for it in events if type(it) is ToolProgress]
+    [lines] = [it.progress.splitlines() for it in events if type(it) is ToolProgress]
     assert (len(lines), max(map(len, lines))) == (2 + 400 + 1, len("+[...]") + 500)
 
 

@@ -11,7 +11,7 @@ import trio_agents as ta
 from tests.support.protocols import CHAT
 from trio_agents import Limits
 from trio_agents.asyncio import AsyncioAgent
-from trio_agents.memory import SummaryWindow
+from trio_agents.memory import SummaryWindow, estimate_tokens
 from trio_agents.pipeline import step
 from trio_agents.testing import ScriptedModel
 
@@ -60,6 +60,14 @@ async def _():
             async for chunk in chunks:
                 seen.append(chunk)
     assert seen == [0, 1, 2]
+
+
+@row("One request for a summary")
+async def _():
+    window = SummaryWindow(writer := ScriptedModel("In short.", repeat=True), max_messages=8)
+    history = [ta.UserMessage("x" * 3000), ta.AssistantMessage("a")] * 100
+    await scripted("a", window=window).run("go", history=history)
+    assert 7000 < max(estimate_tokens(it.messages[-1]) for it in writer.requests) < 8200
 
 
 @row("Summaries that a `SummaryWindow` keeps")

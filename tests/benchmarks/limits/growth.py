@@ -24,16 +24,17 @@ from trio_agents.memory import MessageWindow
 from trio_agents.stores import MemoryStore, SQLiteStore
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 
-from .trials import read, together
+from .trials import peak_mib, read, together
 
 MOST = 12
+SQUARE = 100  # Where each step sends or reads all that came before it.
 CPU_SECONDS = 30
 ROOMY = Limits(rounds=10**6, tool_calls=10**6)
 JOBS = {}
 
 
-def job(name, size):
-    return lambda function: JOBS.setdefault(name, (function, size))
+def job(name, size, most=MOST):
+    return lambda function: JOBS.setdefault(name, (function, size, most))
 
 
 @ta.tool
@@ -95,7 +96,7 @@ async def _(store, size):
         await agent_on(store, [tool_call("book")] * size, ta.ModelError("down")).run("go")
 
 
-@job("Rounds in one call", 100)
+@job("Rounds in one call", 100, SQUARE)
 async def _(store, size):
     await agent_on(store, *[tool_call("book")] * size, "Done.").run("go")
 
@@ -114,7 +115,7 @@ async def _(store, size):
         await agent.resume(parked.call_id, {it.id: ta.Allow() for it in parked.tool_calls})
 
 
-@job("Times that one call parks", 10)
+@job("Times that one call parks", 10, SQUARE)
 async def _(store, size):
     agent = agent_on(store, *[tool_call("pay")] * size, "Done.")
     with suppress(ta.CallParkedError):
@@ -175,7 +176,7 @@ async def _(store, size):
             await agent.run("go", conversation=str(number))
 
 
-@job("Handoffs in one call", 20)
+@job("Handoffs in one call", 20, SQUARE)
 async def _(store, size):
     back = agent_on(store, *[tool_call("transfer_to_a")] * size, name="b", handoffs=lambda: [first])
     first = agent_on(
@@ -198,7 +199,7 @@ async def _(store, size):
         assert [piece async for piece in pieces][-1] == "Done."
 
 
-@job("Messages sent into a parked call", 30)
+@job("Messages sent into a parked call", 30, SQUARE)
 async def _(store, size):
     async with agent_on(store, tool_call("pay"), "Done.", name="a").background() as runner:
         handle = await runner.start("go", conversation="c")
@@ -253,10 +254,6 @@ def folder():
     return path
 
 
-def peak_mib():
-    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
-
-
 async def measure(name, kind, size):
     """The CPU time, and how far the peak of memory rises, after a small run that loads all."""
     collecting = []  # A small job never sets off the collector's full pass, so it is left out.
@@ -281,7 +278,7 @@ def cost(name, kind, size):
 
 
 def holds(name, kind):
-    size = JOBS[name][1]
+    _, size, most = JOBS[name]
     small, large = cost(name, kind, size), cost(name, kind, 10 * size)
     if not (small and large):
         print(f"| {name} | {kind} | {size:,} | FAILED | | |", flush=True)
@@ -291,7 +288,7 @@ def holds(name, kind):
     seconds = f"{small[0]:.2f} s, {large[0]:.2f} s"
     cells = f"{size:,} | {seconds} | {ratios[0]:.1f} | {ratios[1]:.1f}"
     print(f"| {name} | {kind} | {cells} |", flush=True)
-    return max(ratios) <= MOST
+    return max(ratios) <= most
 
 
 def main(words):

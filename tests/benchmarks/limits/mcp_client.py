@@ -82,6 +82,16 @@ async def _():
     assert names[0] == "b_" + "a" * 62 and [len(name) for name in set(names)] == [64] * 3
 
 
+@row("Invalid keywords in an MCP tool's schema")
+async def _():
+    def spec(count):
+        properties = {f"a{number}": {"minimum": "0"} for number in range(count)}
+        return {"name": f"t{count}", "inputSchema": {"type": "object", "properties": properties}}
+
+    async with replying({"tools/list": {"tools": [spec(100), spec(101)]}}) as tools:
+        assert [tool.name for tool in await tools.list_tools()] == ["t100"]
+
+
 @row("One message from an MCP server")
 async def _():
     def answer(request):

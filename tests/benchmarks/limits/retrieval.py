@@ -11,6 +11,7 @@ from PIL import Image
 from pytest import raises
 
 import trio_agents as ta
+from tests.rag.files import bare_pdf
 from tests.rag.helpers import WordEmbedder, finding, texts
 from tests.support.postgres import shared_server
 from tests.support.server import reply, serve
@@ -216,6 +217,13 @@ async def _():
         {f"{n}.eml": b"Content-Type: message/rfc822\n\n" * n + b"\na" for n in (5, 6)}
     )
     assert report.added == ["5.eml"] and "nested too deeply" in report.warnings["6.eml"]
+
+
+@row("A PDF page")
+async def _():
+    lines = "".join(f"0 -1 Td({number:010000})Tj " for number in range(101))
+    report = await ingested({"a.pdf": bare_pdf(f"BT/F 0.1 Tf 9 700 Td {lines}ET")})
+    assert "too large" in report.skipped["a.pdf"]
 
 
 @row("A picture for OCR")

@@ -10,12 +10,13 @@ from pytest import raises
 
 import trio_agents as ta
 from tests.durable.world import Place, by_round, die_during
+from tests.support.parking import parking_agent
 from tests.support.postgres import shared_server
 from trio_agents import Agent, UserMessage
-from trio_agents.stores import Lease, SQLiteStore
+from trio_agents.stores import Lease, MemoryStore, SQLiteStore
 from trio_agents.testing import Pause, tool_call
 
-from .trials import CLOCK, DAY, Gauge, booking, later, row, scripted, together
+from .trials import CLOCK, DAY, Gauge, booking, later, row, scripted, takes, together
 
 FILE = "calls.db"
 HELLO = [UserMessage("hello")]
@@ -142,6 +143,20 @@ async def _():
         pass
     gauge = Gauge()
     assert len((await traveller(book).recover()).undone) == 100 and gauge.most == 32
+
+
+@row("Waiting calls that a runner takes up")
+async def _():
+    agent = parking_agent(MemoryStore())
+    for _ in range(300):
+        with raises(ta.CallParkedError) as caught:
+            await agent.run("go")
+        await ta.Calls(agent.store).decide(caught.value.call_id, ta.Allow())
+    with takes(1.5, idle=0):
+        async with agent.background():
+            for seconds, asked in ((0.5, 256), (1, 300)):
+                await trio.sleep(seconds)
+                assert len(agent.model.requests) == 300 + asked
 
 
 async def waits_for(seconds, book):

@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import trio
@@ -44,6 +45,11 @@ def takes(seconds, *, within=0.01, idle=0.02):
     took = trio.current_time() - began
     CLOCK.rate, CLOCK.autojump_threshold = 1, math.inf
     assert abs(took - seconds) <= within, f"it took {took} s"
+
+
+def peak_mib():
+    """`ru_maxrss` would start at the size of the parent."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) / 1024
 
 
 def later(seconds, clock="time"):

@@ -1,6 +1,7 @@
 """`AgentApp`, on a real server."""
 
 import json
+from types import SimpleNamespace
 
 import trio
 from pytest import raises
@@ -120,6 +121,13 @@ async def _():
         assert (await client.last_turn())["state"] == "waiting"
         later(6)
         assert (await client.last_turn())["why"]["message"] == "Nobody answered in time."
+
+
+@row("Unfinished calls whose users' dependencies a worker keeps")
+async def _():
+    host, user = AgentApp(scripted("a"))._calls.host, SimpleNamespace(id="a", dependencies=[])
+    assert all(host.lend(str(number), user) for number in range(10_001))
+    assert [host.lend(call, user) for call in "10"] == [False, True]
 
 
 @row("A web token's or an operator's password's length")

@@ -53,3 +53,4 @@ async def _():
             await workers.start(worker)
             await trio.to_thread.run_sync(asyncio.run, fails())
     assert (len(agent.model.requests), ledger) == (2 * 10, [])
+    assert AgentTask("trips", "go").timeout_seconds == 3600
