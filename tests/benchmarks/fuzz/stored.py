@@ -12,7 +12,7 @@ import trio
 import trio_agents as ta
 from tests.benchmarks.limits.trials import read
 from tests.stores.old import scenes
-from trio_agents._ledger import details, records
+from trio_agents._ledger import details, facts, records
 from trio_agents._ledger.storing import fact_to_data, replay
 from trio_agents._vocabulary.json import dumps, loads
 
@@ -118,8 +118,12 @@ def ledger(data):
 
 
 def lists_of_facts():
+    unseen = [facts.Steered((), ta.UserMessage("a"), "1"), facts.HandedOff((), "b")]
+    unseen += [facts.Overflowed((), 9), facts.Summarised((), "c", "d"), facts.Resolved((), "e")]
     for seed in journals(2):
-        yield dumps([fact for line in seed.split(b"\n")[1:] for fact in loads(line)])
+        stored = [fact for line in seed.split(b"\n")[1:] for fact in loads(line)]
+        yield dumps(stored)
+        yield dumps([*stored, *map(fact_to_data, unseen)])
 
 
 async def talk_on(path, id):
