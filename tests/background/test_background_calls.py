@@ -20,6 +20,7 @@ from trio_agents import (
     Limits,
     ModelError,
     OnCommitError,
+    Park,
     RateLimitError,
     ToolContext,
     UsageError,
@@ -420,3 +421,21 @@ async def test_at_any_point_it_is_all_or_nothing(autojump_clock, how):
         assert result in (None, committed) and not await Calls(agent.store).list()
 
     assert await cancellation_sweep(scenario) > 30
+
+
+async def test_errors_on_any_worker_say_what_stands_and_why(new_store, bank):
+    options = {"on_failure": lambda error: Park()}
+    agents = [
+        bank.agent(charging(5), ModelError("fatal"), store=new_store(), **options) for _ in "ab"
+    ]
+    async with agents[0].background() as first, agents[1].background() as second:
+        started = await first.start("Pay")
+        for handle in started, await second.attach(started.id):
+            with pytest.raises(CallParkedError) as parked:
+                await handle.result()
+            assert str(parked.value.__cause__) == "fatal"
+            assert [it.name for it in outcome_of(parked.value).standing] == ["charge"]
+        await handle.stop()
+        with pytest.raises(CallStoppedError) as stopped:
+            await handle.result()
+        assert [it.name for it in outcome_of(stopped.value).undone] == ["charge"]

@@ -1,15 +1,19 @@
 """What a call costs, and the limit on that."""
 
+from functools import partial
+
 import pytest
 import trio
 
 from trio_agents import (
     Agent,
+    CallParkedError,
     DefinitionError,
     LimitError,
     Limits,
     ModelError,
     ModelSettings,
+    Park,
     Price,
     UnsupportedFeatureError,
     Usage,
@@ -126,3 +130,14 @@ async def test_the_vendors_list_is_used_where_it_applies(name, host, ttl, dollar
     model = named(name, ["hi", usage], provider=f"any@{host}")
     cost = await cost_of(model, settings=ModelSettings(cache_ttl=ttl))
     assert cost == (dollars and pytest.approx(dollars / 1e6))
+
+
+async def test_a_call_parked_at_its_limit_runs_no_tool_until_that_is_raised(bank):
+    model = ScriptedModel([tool_call("mail", to="ann"), MILLION], "Sent.")
+    agent = Agent(model, tools=[bank.mail], prices=PRICES, on_failure=lambda error: Park())
+    for go in partial(agent.run, "hi", call_id="id"), partial(agent.resume, "id"):
+        with pytest.raises(CallParkedError) as parked:
+            await go(limits=Limits(cost=1))
+        assert outcome_of(parked.value).standing == ()
+    await agent.resume("id", limits=Limits(cost=5))
+    assert bank.mails == ["ann"]

@@ -139,3 +139,26 @@ async def test_cancelled_at_any_point_it_is_all_or_nothing(autojump_clock, mode)
         assert_valid(await triage.store.read("c"))
 
     assert await cancellation_sweep(scenario) > 20
+
+
+async def test_the_next_turn_in_a_transaction_starts_with_the_agent_that_took_over(bank):
+    triage, _ = pair(bank, [TRANSFER], ["Hello.", "Still me."])
+    async with transaction():
+        agents = [(await triage.run("Hi", conversation="c")).agent for _ in range(2)]
+    assert agents == ["billing", "billing"]
+
+
+async def test_history_tells_only_of_the_handoff_that_happened():
+    @tool(ends_call=True)
+    async def close() -> str:
+        return "Closed."
+
+    targets = [Agent(ScriptedModel("Hello."), name=name) for name in "bc"]
+    to_b, to_c = tool_call("transfer_to_b"), tool_call("transfer_to_c")
+    model = ScriptedModel([to_b, to_c], [to_b, tool_call("close")])
+    agent = Agent(model, name="a", handoffs=targets, tools=[close])
+    results = [await agent.run("Hi") for _ in range(2)]
+    assert [(it.agent, statuses(it.messages)) for it in results] == [
+        ("b", ["ok", "error"]),
+        ("a", ["error", "ok"]),
+    ]

@@ -7,11 +7,13 @@ import trio
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.bank import ask_later
 from tests.support.trips import MODES, Ledger, assert_valid
 from trio_agents import (
     Agent,
     AnswerError,
     AssistantMessage,
+    CallParkedError,
     DefinitionError,
     Document,
     Image,
@@ -235,3 +237,18 @@ async def test_a_call_can_be_stopped_anywhere_in_a_summary(mode):
 def test_bad_settings_are_refused(build):
     with pytest.raises(DefinitionError):
         build()
+
+
+async def test_a_summary_that_covers_a_parked_turn_does_not_outlast_its_wait(bank):
+    writer = ScriptedModel(lambda request: request.messages[-1].text[-4000:], repeat=True)
+    model = ScriptedModel(tool_call("wire", cents=9), *["Fine."] * 9)
+    window = SummaryWindow(writer, max_messages=6)
+    agent = Agent(model, tools=bank.tools, approver=ask_later, window=window)
+    with pytest.raises(CallParkedError):
+        await agent.run("Pay", conversation="c", call_id="id")
+    for _ in range(5):
+        await agent.run("Well?", conversation="c")
+    assert "It waits" in str(model.requests[-1].messages)
+    await agent.abandon("id")
+    await agent.run("And now?", conversation="c")
+    assert "It waits" not in str(model.requests[-1].messages)

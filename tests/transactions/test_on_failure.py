@@ -78,8 +78,9 @@ async def test_keeping_commits_what_was_done_and_raises_the_error(store, bank, m
     assert (bank.standing, bank.mails, outcome_of(caught.value).committed) == ([5], ["ann"], True)
     history = await store.read("c")
     assert (statuses(history), said(history)) == (["ok", "ok"], "".join(received))
-    with pytest.raises(CallStoppedError, match=r"was kept.*RateLimitError"):
+    with pytest.raises(CallStoppedError, match=r"was kept.*RateLimitError") as again:
         await agent.run("Pay", conversation="c", call_id="id")
+    assert [it.name for it in outcome_of(again.value).standing] == ["charge", "mail"]
     assert len(bank.charges) == 1
 
 

@@ -186,3 +186,25 @@ async def test_cancelled_at_any_point_it_has_done_all_or_nothing(autojump_clock)
         assert state == ([], []) or (state == ([1, 2], ["1", "2"]) and not returned)
 
     assert await cancellation_sweep(scenario) > 3
+
+
+async def test_effects_are_undone_newest_first_though_a_parked_turn_is_stored_last(store, bank):
+    with pytest.raises(CallParkedError) as parked:
+        await shop(bank, store).run("1 wire", conversation="c")
+    await shop(bank, store).run("2", conversation="c")
+    await shop(bank, store).resume(parked.value.call_id, True)
+    await shop(bank, store).rewind("c", turns=2)
+    assert [bank.charges[key] for key in bank.refunds] == [9000, 2, 1]
+
+
+async def test_an_inner_turn_in_another_conversation_stays_and_says_that_it_was_undone(store, bank):
+    @tool(read_only=True)
+    async def delegate() -> str:
+        return (await inner.run("7", conversation="inner")).output
+
+    inner = shop(bank, store)
+    agent = bank.agent(tool_call("delegate"), "Done.", tools=[delegate, bank.charge], store=store)
+    await agent.run("Go", conversation="c")
+    await agent.rewind("c")
+    assert (bank.standing, await store.read("c")) == ([], [])
+    assert statuses(await store.read("inner")) == ["undone"]

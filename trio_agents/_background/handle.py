@@ -2,27 +2,27 @@
 
 import math
 import time
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, Generic, Self, TypeVar
 
 import trio
-from attrs import evolve
+from attrs import define, evolve
 
 from .._ledger import details, facts
 from .._ledger.storing import converter_for
 from .._runtime import answers, interventions, opening, results
 from .._runtime.log import Log
 from .._runtime.lookup import Lending, Lookup
-from .._runtime.outcome import attach_outcome
-from .._runtime.recovery import still_unsettled, unsettled_effects
+from .._runtime.outcome import attach_outcome, outcome_of
+from .._runtime.recovery import Recovery, still_unsettled, unsettled_effects
 from .._runtime.stored import Found, add_to_waiting
 from .._tools.approval import Decisions
 from .._vocabulary import errors
 from .._vocabulary.events import Event, FinalResponse, PartialResponse, ToolCompensated
 from .._vocabulary.listening import Observer
 from .._vocabulary.messages import Prompt, UserMessage
-from .._vocabulary.results import Invocation, Result
+from .._vocabulary.results import Invocation, Outcome, Result
 from ..stores._protocol import Post
 from .feed import Feed, LifeBegan, LifeEnded
 from .job import COMMANDS, REPLIES, Job
@@ -35,13 +35,14 @@ _SILENT_SECONDS = 1.0
 _BATCH = 256
 
 
+@define
 class _End:
     """How a call has ended, or that it waits for a decision. `undone` has what was undone."""
 
-    def __init__(
-        self, result: Result[Any] | None, error: BaseException | None, undone: list[ToolCompensated]
-    ) -> None:
-        self.result, self.error, self.undone = result, error, undone
+    result: Result[Any] | None
+    error: BaseException | None
+    outcome: Outcome | None = None
+    undone: Sequence[ToolCompensated] = ()
 
 
 class CallHandle(Generic[T]):
@@ -68,7 +69,10 @@ class CallHandle(Generic[T]):
             while (end := await self._end_or_wait(feed)) is None:
                 pass
         if end.error is not None or end.result is None:
-            raise end.error or errors.CallStoppedError(f"call {self.id!r} was stopped, and undone")
+            error = end.error or errors.CallStoppedError(f"call {self.id!r} was stopped and undone")
+            if end.outcome is not None:
+                attach_outcome(error, end.outcome)
+            raise error
         return end.result
 
     @asynccontextmanager
@@ -101,7 +105,9 @@ class CallHandle(Generic[T]):
                     if feed := worker.feeds.get(self.id):
                         feed.wake()
                     if record is not None and record.state in ("dead", "unsettled"):
-                        raise still_unsettled(record)
+                        error, log = still_unsettled(record), await self._log_of(await self._load())
+                        attach_outcome(error, results.outcome(log, log.ledger.root, record.usage))
+                        raise error
                     return record is None or record.state == "undone"
                 if not asked and found.ledger.calls:
                     asked = bool(await self._command(found, {"by": by}))
@@ -191,7 +197,9 @@ class CallHandle(Generic[T]):
             and not isinstance(job.error, errors.CallParkedError | errors.StoreError)
         ):
             is_stop = isinstance(job.error, errors.CallStoppedError)
-            return _End(job.result, None if is_stop else job.error, [])
+            return _End(
+                job.result, None if is_stop else job.error, job.error and outcome_of(job.error)
+            )
         last = feed.last
         if feed.is_between_lives or not last or time.monotonic() > self._look_at:
             self._look_at = time.monotonic() + _SILENT_SECONDS
@@ -208,40 +216,52 @@ class CallHandle(Generic[T]):
                 self._look_at = 0
         return None
 
-    async def _end_of(self, found: Found) -> _End | None:
-        if found.header.live or found.state in ("resumable", "dead"):
-            return None
-        record, ledger, agent = found.record(), found.ledger, self._worker.agent
-        if found.state == "parked":
-            if found.header.due is not None:
-                return None
-            calls = [tool.call for tool in record.waiting]
-            return _End(None, errors.CallParkedError(self.id, calls, found.header.expires), [])
-        if not ledger.calls:
-            return _End(None, None, [])
-        log, lookup, root = Log(0), Lookup(agent, found, Lending()), ledger.root
-        log.ledger = ledger
+    async def _log_of(self, found: Found) -> Log:
+        """For reading only."""
+        log, lookup = Log(0), Lookup(self._worker.agent, found, Lending())
+        log.ledger = found.ledger
         log.bindings = await lookup.bindings(Observer(Invocation(self.id), {}, None), to_run=False)
-        result, error = None, _error_of(root.stopped or root.committed)
+        return log
+
+    async def _end_of(self, found: Found) -> _End | None:
+        worker, is_due = self._worker, found.state == "parked" and found.header.due is not None
+        if found.header.live or found.state in ("resumable", "dead") or is_due:
+            return None
+        if not found.ledger.calls:
+            return _End(None, None)
+        record, agent, root = found.record(), worker.agent, found.ledger.root
+        if any(tool.state == "action_pending" for tool in record.tools):  # Its worker has died.
+            if (after := await Recovery(agent, worker.lending).settle(found)) is None:
+                return None
+            record = after
+        log, result = await self._log_of(found), None
+        error = _error_of(root.stopped or root.committed or found.ledger.parked)
+        cause = error
         if found.state == "committed":
-            last = next((it for it in await lookup.plans() if it.name == root.agent), agent)
+            plans = await Lookup(agent, found, Lending()).plans()
+            last = next((it for it in plans if it.name == root.agent), agent)
             output = None if "output" in root.began.options else agent.output or last.output
             value = answers.stored_output(log, root, output)[1]
             result = evolve(results.result(log, root, value, root.usage), replayed=True)
             if record.unsettled:
                 error = errors.OnCommitError(result, unsettled_effects(record))
+        elif found.state == "parked":
+            calls = [tool.call for tool in record.waiting]
+            error = errors.CallParkedError(self.id, calls, found.header.expires)
         elif found.state == "unsettled":
-            error, cause = still_unsettled(record), error
-            error.__cause__ = cause
+            error = still_unsettled(record)
+        outcome = results.outcome(log, root, root.usage, result is not None)
         if error is not None:
-            attach_outcome(error, results.outcome(log, root, root.usage, result is not None))
-        undone = sorted(filter(details.is_undone, root.runs_within()), key=lambda run: -run.order)
-        return _End(
-            result, error, [ToolCompensated(it.ran_as, log.execution(it).result) for it in undone]
-        )
+            attach_outcome(error, outcome)
+            if error is not cause:
+                error.__cause__ = cause
+        runs = () if found.state == "parked" else filter(details.is_undone, root.runs_within())
+        undone = sorted(runs, key=lambda run: -run.order)
+        told = [ToolCompensated(it.ran_as, log.execution(it).result) for it in undone]
+        return _End(result, error, outcome, told)
 
 
-def _error_of(ended: facts.Stopped | facts.Committed | None) -> BaseException | None:
+def _error_of(ended: facts.Stopped | facts.Committed | facts.Parked | None) -> BaseException | None:
     """One of the same class, if that is this library's."""
     if ended is None or (failure := ended.error) is None:
         has_expired = isinstance(ended, facts.Stopped) and ended.reason in ("expired", "crashed")
@@ -252,13 +272,13 @@ def _error_of(ended: facts.Stopped | facts.Committed | None) -> BaseException | 
         return failure.live
     kind = getattr(errors, failure.kind, None)
     if isinstance(kind, type) and issubclass(kind, errors.ModelError):
-        return kind(failure.text, status=failure.status)
+        return kind(failure.message or failure.text, status=failure.status)
     if (
         isinstance(kind, type)
         and issubclass(kind, errors.TrioAgentsError)
         and "__init__" not in {name for base in kind.__mro__[:-3] for name in vars(base)}
     ):
-        return kind(failure.text)
+        return kind(failure.message or failure.text)
     return errors.TrioAgentsError(f"the call failed on another worker: {failure.text}")
 
 

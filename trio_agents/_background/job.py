@@ -53,7 +53,7 @@ class Job:
     result: Result[Any] | None = None
     error: BaseException | None = None
     retry_in: float | None = None
-    has_begun = _is_stopped = False
+    has_begun = _is_stopped = _is_leaving = False
 
     def __init__(self, agent: Plan, question: Question, options: CallOptions, feed: Feed) -> None:
         self._agent, self._question, self._options, self.feed = agent, question, options, feed
@@ -115,6 +115,8 @@ class Job:
         feed.add(max(first, feed.last + 1), [began])
         self.has_begun = True
         self.accepted.set()
+        if self._is_leaving:
+            self.hand_over()
 
     def _add(self, items: list[Any]) -> None:
         self._unposted += items
@@ -168,6 +170,11 @@ class Job:
         waiting = call.log.ledger.waiting() if call and call.entry else []
         return any(run.decided is None for run in waiting)
 
+    @property
+    def had_a_life(self) -> bool:
+        """Whether stopping it would undo work from before this job."""
+        return self._question.resumes or bool(self.call and self.call.log.ledger.lives > 1)
+
     def stop(self, by: str | None = None) -> None:
         call, self._is_stopped = self.call, True
         if call is not None and not call.is_over:
@@ -177,7 +184,9 @@ class Job:
 
     def hand_over(self) -> None:
         """Park it for another worker. Where none could go on with it, undo it."""
-        call = self.call
+        call, self._is_leaving = self.call, True
+        if not self.has_begun and self.had_a_life:
+            return  # It is handed over once it has been taken up.
         if (
             call is None
             or self._is_attached

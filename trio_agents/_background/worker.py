@@ -74,7 +74,8 @@ class Worker:
         try:
             await job.accepted.wait()
         except BaseException:
-            job.stop()
+            if not job.had_a_life:
+                job.stop()
             raise
         if not job.has_begun and job.error and not isinstance(job.error, errors.CallStoppedError):
             raise job.error

@@ -6,6 +6,7 @@ from typing import Any, Protocol, Self, final
 
 from attrs import field, frozen
 
+from .._vocabulary.errors import TrioAgentsError
 from .._vocabulary.json import dumps, loads
 from .._vocabulary.messages import Media, UserMessage
 from .._vocabulary.storing import message_from_stored, message_to_stored
@@ -117,18 +118,22 @@ class Returned(Value):
 @final
 @frozen
 class Failure:
-    """An exception. `text` is its `repr`, and `live` is lost in a database."""
+    """An exception. `text` is its `repr`, and `live` is lost in a database.
+
+    One of this library's also has its `message`, from which another worker makes it again.
+    """
 
     kind: str
     text: str
     status: int | None = None
     live: BaseException | None = field(default=None, eq=False, metadata={"stored": False})
+    message: str = ""
 
     @classmethod
     def of(cls, error: BaseException | None) -> "Failure | None":
         if error is None:
             return None
         status = getattr(error, "status", None)
-        return cls(
-            type(error).__name__, repr(error), status if type(status) is int else None, error
-        )
+        status = status if type(status) is int else None
+        message = str(error) if isinstance(error, TrioAgentsError) else ""
+        return cls(type(error).__name__, repr(error), status, error, message)

@@ -44,10 +44,13 @@ def put_off(
 ) -> NoReturn:
     """Record that it waits. Raises `UsageError` if the calls around it cannot park."""
     for inner in call.lineage():
-        if inner.is_outermost:
-            if inner.entry is None or inner.entry.began.store is None:
-                raise UsageError("a call in a transaction or a pipeline cannot park")
+        is_agents = inner.entry is not None and inner.entry.began.store is not None
+        if inner.is_outermost and is_agents:
             break
+        if inner.is_outermost or (inner.parent and inner.frame is inner.parent.own_frame):
+            raise UsageError(
+                f"{request.name} cannot park, as its call is in a transaction or a pipeline"
+            )
         if inner.frame is None or not inner.frame.resumable:
             raise UsageError(
                 f"{request.name} cannot park, as the tool around its call would run twice; "

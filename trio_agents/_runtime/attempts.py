@@ -24,6 +24,7 @@ from .idempotency import key_prefix
 from .journal import ANY_AGENT, as_stored
 from .log import Log
 from .lookup import Lending, Lookup
+from .outcome import attach_outcome
 from .plan import Question
 from .recovery import Recovery, still_unsettled, unsettled_effects
 from .stored import Found, pauses
@@ -289,6 +290,8 @@ async def _stored_result(call: Call[Any], question: Question, found: Found) -> R
     elif root.committed and root.committed.error:
         kept = f"call {id!r} was kept as far as it got, after {root.committed.error.text}"
         call.errors.append(errors.CallStoppedError(kept))
+    for error in call.errors:
+        attach_outcome(error, results.outcome(log, root, root.usage, committed=True))
     return result
 
 
@@ -304,7 +307,7 @@ async def _begin_inside(call: Call[Any], question: Question) -> Result[Any] | No
     log, plan, frame, it = call.log, question.plan, call.frame, call.invocation
     assert frame is not None
     if question.resumes:
-        raise errors.UsageError("a call cannot be resumed inside another call")
+        raise errors.UsageError("a call cannot be resumed inside another call or a transaction")
     for entry in frame.earlier:
         began = entry.began
         if (began.agent, began.fingerprint) == (plan.name, _fingerprint(call, question)):

@@ -28,6 +28,7 @@ from .outcome import (
     leaves,
     notice_interrupt,
     one_error,
+    outcome_of,
     without_cancellation,
 )
 from .settling import Settler
@@ -98,7 +99,7 @@ class Call(Control[T]):
             if self.state in (State.KEEPING, State.PARKING):
                 await self._tidy_up()
             await checkpoint_if_cancelled()
-            if self.state in (State.ANSWERED, State.KEEPING):
+            if self.state in (State.ANSWERED, State.KEEPING, State.COMMITTING):
                 await self._commit()
             elif self.state is State.PARKING:
                 await self._park()
@@ -304,7 +305,9 @@ class Call(Control[T]):
 
     def explained(self, error: BaseException | None) -> BaseException | None:
         """It, with what `outcome_of` gives."""
-        if error is not None and without_cancellation(error) is not None:
+        is_real = error is not None and without_cancellation(error) is not None
+        # One about a stored call, which this one has not taken up, has that call's.
+        if error is not None and is_real and (self.entry or not outcome_of(error)):
             outcome = results.outcome(self.log, self.entry, self.observer.usage, self.committed)
             attach_outcome(error, outcome)
         return error

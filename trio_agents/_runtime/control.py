@@ -293,6 +293,8 @@ class Control(Generic[T]):
     def take_up(self, entry: CallEntry) -> CallEntry:
         """Be the call that the ledger has already."""
         self.entry, self.own_frame.key = entry, (*entry.key, 0, 0)
+        if self.is_outermost and entry.committed is not None:
+            self.move("found committed")
         return entry
 
     def spawn(self, task: Callable[[], Awaitable[object]], name: str) -> None:

@@ -7,6 +7,7 @@ import trio
 from attrs import evolve
 
 from .._ledger import history as turns
+from .._ledger.entries import CallEntry
 from .._vocabulary import errors
 from ..stores._protocol import History, Holder, Turn
 from .call import Call
@@ -71,6 +72,11 @@ async def _lock_in_store(
             )
 
 
+def _pending_turn(call: CallEntry) -> Turn:
+    details = {"ended": "failed" if call.dropped else "committed", "agent": call.agent}
+    return Turn(call.began.token, turns.turn(call), {"open": True, **details})
+
+
 def _with_this_trees_turns(call: Call[Any], history: History, conversation: str) -> History:
     """Without its own turn from when it was parked, and with those that are yet to be stored."""
     ledger, entry = call.log.ledger, call.entry
@@ -85,7 +91,7 @@ def _with_this_trees_turns(call: Call[Any], history: History, conversation: str)
         and it.rounds
     ]
     earlier.sort(key=lambda it: it.rounds[0].asked_at)
-    pending = [Turn(it.began.token, turns.turn(it), {"open": True}) for it in earlier]
+    pending = [*map(_pending_turn, earlier)]
     stored: Sequence[Turn] = [it for it in history.turns if it.id != entry.began.token]
     added = sum(len(turn.messages) for turn in pending)
     return evolve(history, turns=[*stored, *pending], length=history.length + added)

@@ -33,7 +33,11 @@ async def run_tool(
     dependencies: object = None,
 ) -> Any:
     """It is part of the call around it. With no model to tell of an error, each is raised."""
-    toolbox = Toolbox([tool], has_approver=approver is not None)
+    if tool.approval and approver is None:
+        raise errors.DefinitionError(
+            f"{tool.name} needs approval, so it needs a transaction with approver=, or an agent"
+        )
+    toolbox = Toolbox([tool], has_approver=True)
     toolbox.check_dependencies(dependencies)
     policy = ToolPolicy(approver=approver, on_tool_error=_raise, on_argument_error=_raise)
     plain = to_plain(arguments)

@@ -266,7 +266,8 @@ def _turns(
             continue
         id = call.reopened.turn if call.reopened else began.token
         turn = Turn(id, history.turn(call), _details(ledger, call, committed))
-        if ledger.rewinding and not ledger.to_undo(call.key):
+        is_rewound = ledger.rewinding and began.conversation == ledger.root.began.conversation
+        if is_rewound and not ledger.to_undo(call.key):
             drop.append((began.conversation, id))
         elif call.reopened and not call.turn_stored:
             rewrite += [(began.conversation, turn)] if committed else []

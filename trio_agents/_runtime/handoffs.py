@@ -19,6 +19,16 @@ def tool_name(agent: str | None) -> str:
     return _PREFIX + re.sub(r"[^a-zA-Z0-9_-]", "_", agent or "")
 
 
+def is_transfer(tool: str) -> bool:
+    return tool.startswith(_PREFIX)
+
+
+def passed_over(result: ToolResultMessage) -> ToolResultMessage:
+    """What history says of a transfer when another tool of its round has the last word."""
+    text = "This handoff did not happen, as another tool call of that round took its place."
+    return ToolResultMessage(result.call_id, result.name, text, "error")
+
+
 @lru_cache(maxsize=1024)
 def transfer_tool(agent: str) -> AnyTool:
     async def transfer() -> str:
@@ -37,7 +47,7 @@ def last_in_charge(turns: Sequence[Turn], plans: Sequence[Plan]) -> Plan | None:
         # A history that is kept elsewhere has only its messages.
         for message in () if turn.details else reversed(turn.messages):
             match message:
-                case ToolResultMessage(name=name, status="ok") if name.startswith(_PREFIX):
+                case ToolResultMessage(name=name, status="ok") if is_transfer(name):
                     return by_tool.get(name)
     return None
 

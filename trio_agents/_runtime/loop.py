@@ -217,6 +217,7 @@ class AgentLoop:
         key, round = (*entry.key, number), self._round
         runs = call.log.ledger.round(key).runs_to_finish()
         if round is None or round.key != key:  # It is from an earlier life.
+            spending.check(call)
             toolbox = self._toolbox
             if any(run.request.name == compaction.READING_TOOL for run in runs):
                 toolbox = self._with_reader(entry)
@@ -233,15 +234,20 @@ class AgentLoop:
             call.suspend()
             raise Suspended
         done = [run for run in runs if run.message and history.true_result(run).status == "ok"]
-        if last := next(filter(self._ends_call, done), None):
+        last = next(filter(self._ends_call, done), None)
+        transfers = [run for run in done if run.ran_as.name in self._targets]
+        for run in transfers[0 if last else 1 :]:
+            call.log.add(
+                facts.ToolAnswered(run.key, handoffs.passed_over(history.true_result(run)))
+            )
+        if last:
             try:
                 return await self._accept_result(call, entry, round, last)
             except answers.AskAgain as again:
                 return self._reject(call, round, again, None, may_retry=True)
         call.log.add(facts.RoundEnded(key))
-        if target := next(
-            (self._targets[it.ran_as.name] for it in done if it.ran_as.name in self._targets), None
-        ):
+        if transfers:
+            target = self._targets[transfers[0].ran_as.name]
             await self._put_in_charge(call, entry, target)
             call.observer.notify("on_handoff", target.name)
             await call.emit(events.Handoff(target.name or ""))

@@ -173,6 +173,6 @@ async def toolbox_for(call: Call[Any], plan: Plan, question: Question) -> Toolbo
             it.name, it.parameters, _never_runs, description=it.description, external=True
         )
         for it in question.external_tools
-        if it.name not in toolbox.by_name and not it.name.startswith(handoffs.tool_name(None))
+        if it.name not in toolbox.by_name and not handoffs.is_transfer(it.name)
     ]
     return Toolbox([*toolbox.by_name.values(), *external], has_approver=True)

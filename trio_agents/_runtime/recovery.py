@@ -25,6 +25,7 @@ from .lookup import Lending, Lookup
 from .outcome import leaves, one_error
 from .plan import Plan
 from .settling import can_be_undone, is_due, recovering
+from .state import State
 from .stored import Found, add_to_waiting, close_empty, pauses, record_of, state_of
 
 T = TypeVar("T")
@@ -261,7 +262,7 @@ class Recovery:
         failure = one_error(failures, (), committed=False)
         if failure is not None and not isinstance(failure, errors.ClaimLostError):
             raise failure
-        if call.entry is None or failure is not None:
+        if call.entry is None or failure is not None or call.state is State.COMMITTING:
             await trio.lowlevel.checkpoint_if_cancelled()
             return None
         after = evolve(header, state=ending.final_state(call.log), updated=time.time(), expires=0)

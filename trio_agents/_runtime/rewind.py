@@ -4,6 +4,7 @@ A rewind is a call whose inner calls are the stored ones, and which then fails. 
 like any other call, by recovery too, and its last write drops the turns.
 """
 
+import heapq
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -65,7 +66,11 @@ async def rewind(
             standing.extend(_cannot_be_undone(plan, turn, undoable[turn.id]))
         if standing and not force:
             names = ", ".join(dict.fromkeys(it.name for it in standing))
-            raise errors.CannotRewindError(f"what {names} did cannot be taken back", standing)
+            raise errors.CannotRewindError(
+                f"what {names} did cannot be taken back. That takes a compensator within its "
+                "rewind_for, no commit action, and a turn that was not made inside another's",
+                standing,
+            )
         await _begin(call, plan, turns, [*filter(None, undoable.values())], standing, lending)
         call.abort()
 
@@ -183,9 +188,10 @@ async def _begin(
             bindings[0, 0, position, *key] = binding
     began = facts.Began((), call.invocation.id, call.invocation.id[:24], agent=plan.name, store=0)
     ledger = Ledger.replay([evolve(began, conversation=call.invocation.conversation)])
-    for position, found in enumerate(undoable):
-        for fact in _adopted(found, position):
-            ledger.apply(fact)
+    # By time, as other turns may have acted while one was parked.
+    adopted = [_adopted(found, position) for position, found in enumerate(undoable)]
+    for fact in heapq.merge(*adopted, key=lambda fact: fact.at):
+        ledger.apply(fact)
     ledger.apply(facts.Rewinding((), tuple([turn.id for turn in turns]), _note(standing)))
     ledger.apply(facts.Stopped((), "rewound"))
     log.ledger, log.bindings, log.stores = ledger, bindings, {0: store}

@@ -24,6 +24,7 @@ from .._vocabulary.requests import ChatRequest, ChatResponse
 from .answers import check_not_cut_off
 from .call import Call
 from .checks import HeldForModeration, Take
+from .handoffs import is_transfer
 from .plan import Plan
 from .tool_run import ToolRun
 
@@ -287,7 +288,8 @@ class Round:
         tool = self._toolbox.by_name.get(run.request.name)
         in_turn = self._call.limits.tool_concurrency != 1 or len(self._launched) == run.key[-1]
         safe = tool is not None and (self._plan.eager_tools or tool.read_only or tool.compensator)
-        return bool(in_turn and safe)
+        # After a crash, the next agent would not know what else this one was about to ask for.
+        return bool(in_turn and safe) and not is_transfer(run.request.name)
 
     def _launch(self, run: RunEntry) -> None:
         self._launched.add(run.key[-1])

@@ -7,7 +7,8 @@
         all of these ----------------> UNDOING --> UNDONE or UNSETTLED
 
 A request that the table has no entry for changes nothing: a call that has begun to commit cannot
-be stopped. An inner call is COMMITTED once it has handed its work to the call around it.
+be stopped, nor can a recovery that has taken up a committed one. An inner call is COMMITTED
+once it has handed its work to the call around it.
 """
 
 from enum import Enum, auto
@@ -40,6 +41,7 @@ Trigger: TypeAlias = Literal[
     "keep",
     "park",
     "write",
+    "found committed",
     "written",
     "refused",
     "lost",
@@ -52,6 +54,7 @@ TRANSITIONS: dict[State, dict[Trigger, State]] = {
         "answer": State.ANSWERED,
         "finish": State.KEEPING,
         "suspend": State.PARKING,
+        "found committed": State.COMMITTING,
         "fail": State.FAILED,
         "abort": State.UNDOING,
     },

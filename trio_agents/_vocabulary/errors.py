@@ -223,8 +223,8 @@ class CallParkedError(TrioAgentsError):
     """
 
     def __init__(self, call_id: str, tool_calls: Sequence[ToolCall], expires: float) -> None:
-        names = ", ".join(call.name for call in tool_calls)
-        until = f"{names} is decided on" if names else "it is resumed"
+        names = ", ".join(dict.fromkeys(call.name for call in tool_calls))
+        until = f"there is a decision on {names}" if names else "it is resumed"
         super().__init__(f"call {call_id!r} is parked, with its effects standing, until {until}")
         self.call_id = call_id
         self.tool_calls = tuple(tool_calls)

@@ -52,8 +52,10 @@ class Transcript(list[Message]):
         self = cls(messages, start if has_prompt else None)
         self.skipped, end = max(history.length - (start - before), 0), 0
         for turn in history.turns:
+            if turn.details.get("open"):
+                break  # It will change, so no stored summary may cover it.
             end += sum(type(message) is not SystemMessage for message in turn.messages)
-            if turn.id and not turn.details.get("open") and end <= len(self.past):
+            if turn.id and end <= len(self.past):
                 self.turn_ends[end] = turn.id
         if found := (summary.turn, summary.text) if summary else stored_summary(history.turns):
             ends = [end for end, id in self.turn_ends.items() if id == found[0]]
