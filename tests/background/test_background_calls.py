@@ -37,7 +37,7 @@ from trio_agents.events import (
     ToolCompensated,
     ToolProgress,
 )
-from trio_agents.guardrails import Reject
+from trio_agents.guardrails import Reject, Rewrite
 from trio_agents.stores import MemoryStore
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 
@@ -439,3 +439,59 @@ async def test_errors_on_any_worker_say_what_stands_and_why(new_store, bank):
         with pytest.raises(CallStoppedError) as stopped:
             await handle.result()
         assert [it.name for it in outcome_of(stopped.value).undone] == ["charge"]
+
+
+async def test_turns_keep_their_order_when_one_waits_out_an_outage(bank, autojump_clock):
+    agent = Agent(ScriptedModel(RateLimitError("busy", retryable=True), *"abc"))
+    async with agent.background() as runner:
+        handles = [await runner.start(prompt, conversation="c") for prompt in "123"]
+        for handle in handles:
+            await handle.result()
+    assert [it.text for it in await agent.store.read("c")] == [*"1a2b3c"]
+
+
+async def test_a_message_from_another_worker_is_checked_before_it_is_stored(file):
+    async def hide(text, context):
+        return Reject("no") if "rude" in text else Rewrite(text.replace("4242", "[card]"))
+
+    wait, gate = gated()
+    model = ScriptedModel(tool_call("wait"), "Done.")
+    async with file.store() as one, file.store() as other:
+        agents = [
+            Agent(model, tools=[wait], input_guardrails=[hide], store=it) for it in (one, other)
+        ]
+        async with agents[0].background() as first, agents[1].background() as second:
+            handle = await second.attach((await first.start("Go")).id)
+            await eventually(lambda: model.requests)
+            with pytest.raises(InputRejectedError):
+                await handle.send("Something rude")
+            await handle.send("Use card 4242 please")
+            gate.set()
+            assert "Use card [card] please" in [it.text for it in (await handle.result()).messages]
+        stored = b"".join(
+            path.read_bytes() for path in file.folder.glob("agents.db*") if path.is_file()
+        )
+    assert b"[card]" in stored and b"rude" not in stored and b"card 4242" not in stored
+
+
+async def test_it_goes_on_by_itself_when_on_failure_parks_an_error_that_may_pass(autojump_clock):
+    model = ScriptedModel(RateLimitError("busy", retryable=True), "Hello.")
+    async with Agent(model, on_failure=lambda error: Park(expires_in=600)).background() as runner:
+        assert (await (await runner.start("Hi")).result()).output == "Hello."
+
+
+async def test_the_replay_of_progress_is_bounded_in_bytes():
+    async def report(context: ToolContext) -> None:
+        for _ in range(100):
+            await context.progress("x" * 1000)
+
+    agent = Agent(
+        ScriptedModel(tool_call("report"), "Done."),
+        tools=[report],
+        limits=Limits(buffer_bytes=5000),
+    )
+    async with agent.background() as runner:
+        handle = await runner.start("Go")
+        async with handle.events() as events:
+            await handle.result()
+            assert 0 < sum([type(event) is ToolProgress async for _, event in events]) <= 20

@@ -17,7 +17,7 @@ from trio_agents import (
     transaction,
 )
 from trio_agents.events import Handoff
-from trio_agents.guardrails import Reject, Rewrite
+from trio_agents.guardrails import Reject, Reprompt, Rewrite
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 
 TRANSFER = tool_call("transfer_to_billing")
@@ -162,3 +162,32 @@ async def test_history_tells_only_of_the_handoff_that_happened():
         ("b", ["ok", "error"]),
         ("a", ["error", "ok"]),
     ]
+
+
+async def test_both_agents_validators_apply():
+    def refusing(word):
+        async def validate(output, invocation):
+            return Reprompt("No.") if word in output else None
+
+        return validate
+
+    second = Agent(ScriptedModel("a", "b", "c"), name="billing", output_validator=refusing("b"))
+    first = Agent(ScriptedModel(TRANSFER), handoffs=[second], output_validator=refusing("a"))
+    async with first.stream_text("Hi") as pieces:
+        assert [piece async for piece in pieces] == ["c"]
+
+
+async def test_middleware_can_refuse_a_handoff(bank):
+    class Refuse:
+        async def around_tool(self, call, context, proceed):
+            return "Not allowed."
+
+    triage, _ = pair(bank, [TRANSFER, "Sorry."], [], middleware=[Refuse()])
+    assert (await triage.run("Hi")).agent == "triage"
+
+
+async def test_agents_that_a_function_makes_anew_may_hand_to_each_other():
+    def make(name, other, answer):
+        return Agent(ScriptedModel(answer), name=name, handoffs=lambda: [make(other, name, "Hi.")])
+
+    assert (await make("triage", "billing", TRANSFER).run("Hello")).agent == "billing"

@@ -120,3 +120,10 @@ async def test_an_id_that_is_a_member_of_a_text_enum_counts_as_its_value(place, 
         assert await store.read("desk") == list(result.messages)
         assert (await world.trip(store).run("go", call_id="order", conversation="desk")).replayed
     assert world.keys()[-1] == "order:1:2.0"
+
+
+async def test_another_tenants_metadata_does_not_get_the_stored_result(store):
+    agent = Agent(ScriptedModel("Paid."), store=store)
+    await agent.run("Pay", call_id="17", metadata={"tenant": "acme"})
+    with pytest.raises(UsageError, match="other metadata"):
+        await agent.run("Pay", call_id="17", metadata={"tenant": "globex"})

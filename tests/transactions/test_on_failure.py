@@ -6,6 +6,7 @@ import pickle
 import pytest
 import trio
 
+from tests.durable.world import by_round
 from tests.support.bank import APPROVAL, Bank, charging, mailing
 from tests.support.trips import MODES, assert_valid, said, statuses
 from trio_agents import (
@@ -209,3 +210,30 @@ async def test_cancelled_at_any_point_the_error_agrees_with_the_bank(autojump_cl
         assert_valid(await agent.store.read("c"))
 
     assert await cancellation_sweep(scenario) > 15
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("choice", [Park(), Keep(), None])
+async def test_a_sub_agents_error_is_asked_about_once_and_parks_its_work_too(
+    store, bank, mode, choice
+):
+    asked = []
+    clerk = Agent(ScriptedModel(charging(5), RateLimitError("busy"), "Paid."), tools=bank.tools)
+    tools = [
+        Agent(
+            by_round(tool_call("clerk", task="Pay"), "Ok."), tools=[clerk.as_tool("clerk")]
+        ).as_tool("desk")
+    ]
+    agent = bank.agent(
+        tool_call("desk", task="Pay"),
+        "Done.",
+        tools=tools,
+        store=store,
+        on_failure=lambda error: asked.append(error) or choice,
+    )
+    with pytest.raises(CallParkedError if choice == Park() else RateLimitError) as caught:
+        await mode(agent, "Pay", [], call_id="id")
+    assert asked == [caught.value.__cause__ or caught.value]
+    if choice == Park():
+        assert (await agent.resume("id")).output == "Done."
+    assert (len(bank.charges), bank.standing) == (1, [5] if choice == Park() else [])

@@ -19,11 +19,13 @@ from trio_agents import (
     Edit,
     Listener,
     Park,
+    ToolCall,
     ToolContext,
     ToolSpec,
     UsageError,
     UserMessage,
     tool,
+    transaction,
 )
 from trio_agents.stores import MemoryStore
 from trio_agents.testing import ScriptedModel, cancellation_sweep, tool_call
@@ -274,3 +276,61 @@ async def test_cancelled_at_any_point_of_parking_or_resuming(autojump_clock, str
         assert_valid(await agent.store.read("c"))
 
     assert await cancellation_sweep(scenario) > 50
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+async def test_what_a_tool_did_through_tools_that_no_agent_has_outlasts_parking(store, goes_on):
+    bank, till = Bank(), []
+
+    @tool
+    async def ring_up(cents: int) -> None:
+        till.append(cents)
+
+    @ring_up.compensate
+    async def void(result, cents: int, context: ToolContext[list]) -> None:
+        context.dependencies.remove(cents)
+
+    async def check_out() -> str:
+        async with transaction(dependencies=till) as tx:
+            await tx.run(ring_up, cents=5)
+            return await tx.run(bank.mail, to="ann")
+
+    tools = [check_out, bank.wire]
+    agent = bank.agent(tool_call("check_out"), APPROVAL, "Paid.", tools=tools, store=store)
+    with pytest.raises(CallParkedError):
+        await agent.run("Pay", call_id="id")
+    await (agent.resume("id", True) if goes_on else agent.abandon("id"))
+    assert (till, bank.mails) == (([5], ["ann"]) if goes_on else ([], []))
+
+
+async def test_a_decision_that_cannot_be_used_leaves_the_call_waiting(store, bank, caplog):
+    agent = bank.agent(charging(5), APPROVAL, "Paid.", store=store)
+    with pytest.raises(CallParkedError):
+        await agent.run("Pay", call_id="id")
+    with pytest.raises(UsageError, match="edit does not fit"):
+        await agent.resume("id", Edit({"cents": "many"}))
+    with pytest.raises(UsageError, match="answer cannot"):
+        await agent.resume("id", Answer(object()))
+    await Calls(store).decide("id", Edit({"cents": "many"}))
+    with pytest.raises(CallParkedError):
+        await agent.resume("id")
+    assert len((await Calls(store).get("id")).waiting) == 1
+    await agent.resume("id", Edit({"cents": 7}))
+    assert bank.standing == [5, 7]
+
+
+@pytest.mark.parametrize("by_id", [False, True])
+async def test_a_double_click_does_not_approve_the_next_tool_too(store, bank, by_id):
+    wires = [ToolCall("same", "wire", {"cents": cents}) for cents in (6, 1000)]
+    agent = bank.agent(*wires, "Paid.", store=store)
+    with pytest.raises(CallParkedError):
+        await agent.run("Pay", call_id="id")
+
+    async def click():
+        with pytest.raises(CallParkedError):
+            await agent.resume("id", {"same": True} if by_id else True)
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(click)
+        nursery.start_soon(click)
+    assert bank.standing == [6]

@@ -15,6 +15,7 @@ from trio_agents import (
     ToolCall,
     ToolContext,
     ToolResultMessage,
+    UsageError,
     UserMessage,
     tool,
     transaction,
@@ -208,3 +209,32 @@ async def test_an_inner_turn_in_another_conversation_stays_and_says_that_it_was_
     await agent.rewind("c")
     assert (bank.standing, await store.read("c")) == ([], [])
     assert statuses(await store.read("inner")) == ["undone"]
+
+
+async def test_a_result_that_no_longer_fits_refuses_it_and_changes_nothing(file):
+    def selling(kind, value):
+        async def sell():
+            return value
+
+        async def refund(result) -> None: ...
+
+        sell.__annotations__["return"] = kind
+        (seller := tool(sell)).compensate(refund, rewind_for=60)
+        return Agent(ScriptedModel(tool_call("sell"), "Sold."), tools=[seller], store=store)
+
+    async with file.store() as store:
+        await selling(str, "r1").run("Go", conversation="c", call_id="id")
+        with pytest.raises(CannotRewindError, match="do not fit"):
+            await selling(int, 1).rewind("c")
+        assert (await Calls(store).get("id")).state == "committed"
+
+
+async def test_an_id_shows_and_obeys_the_rewind_that_has_not_finished(store, bank):
+    agent, bank.down = shop(bank, store), ["refund"]
+    await agent.run("5", conversation="c", call_id="id")
+    with pytest.raises(CompensationError):
+        await agent.rewind("c")
+    assert (await Calls(store).get("id")).state == "unsettled"
+    with pytest.raises(UsageError, match="unsettled"):
+        await agent.run("5", conversation="c", call_id="id")
+    assert bank.standing == [5]

@@ -139,3 +139,13 @@ async def test_cancelled_at_any_point_it_is_all_or_nothing(autojump_clock):
         assert ("ok" in statuses(await agent.store.read("c"))) == returned
 
     assert await cancellation_sweep(scenario) > 20
+
+
+async def test_history_is_corrected_when_a_blocks_undo_succeeds_later(store, bank):
+    agent, bank.down = bank.agent(charging(5), "Paid.", store=store), ["refund"]
+    with pytest.raises(CompensationError) as caught:
+        async with transaction(store=store):
+            await agent.run("Pay", conversation="c")
+            raise LookupError
+    await agent.retry(caught.value.call_id)
+    assert statuses(await store.read("c")) == ["undone"]

@@ -104,3 +104,10 @@ async def test_a_value_that_cannot_be_stored_is_refused_before_the_tool_goes_on(
     async with file.store() as store:
         with pytest.raises(UsageError, match="would not outlast a crash"):
             await Agent(ScriptedModel(tool_call("write")), tools=[write], store=store).run("go")
+
+
+async def test_the_error_names_the_record_to_retry(store, bank):
+    agent, bank.down = bank.agent(charging(5), ModelError("down"), store=store), ["refund"]
+    with pytest.raises(CompensationError) as caught:
+        await agent.run("Pay")
+    assert ((await agent.retry(caught.value.call_id)).state, bank.standing) == ("undone", [])

@@ -10,6 +10,8 @@ import trio
 from attrs import frozen
 
 from .._ledger.storing import converter_for
+from .._runtime.channel import size_of
+from .._runtime.limits import Limits
 from .._vocabulary import events
 
 _KINDS = {name: kind for name, kind in vars(events).items() if isinstance(kind, type)}
@@ -45,14 +47,19 @@ def is_passing(item: object) -> bool:
     return isinstance(item, _PASSING)
 
 
-class Feed:
-    """Text is plain strings. Beyond the newest `size`, text is joined and passing events go."""
+def _passing_bytes(items: Sequence[Any]) -> int:
+    return sum([size_of(it) for it in items if type(it) is not str and is_passing(it)])
 
-    def __init__(self, size: int) -> None:
+
+class Feed:
+    """Text is plain strings. Beyond the buffer's limits, text is joined and passing events go."""
+
+    def __init__(self, limits: Limits) -> None:
         self.last = 0
         self.attempt: str | None = None
         self.is_between_lives = False
-        self._size = size
+        self._limits = limits
+        self._passing_bytes = 0
         self._numbers: list[int] = []
         self._items: list[Any] = []
         self._compact = 0  # How many of them are as few as they can be.
@@ -66,14 +73,18 @@ class Feed:
             return
         if type(began := items[0]) is LifeBegan:
             if self.attempt not in (None, began.attempt):
-                self._numbers, self._items, self._compact = [], [], 0
+                self._numbers, self._items, self._compact, self._passing_bytes = [], [], 0, 0
             self.attempt = began.attempt
         self.last = first + len(items) - 1
         self.is_between_lives = type(items[-1]) is LifeEnded
         self._numbers += range(first, self.last + 1)
         self._items += items
-        if len(self._items) - self._compact > 2 * self._size:
-            self._join_oldest()
+        self._passing_bytes += _passing_bytes(items)
+        loose = len(self._items) - self._compact
+        if loose > 2 * self._limits.buffer:
+            self._join_oldest(len(self._items) - self._limits.buffer)
+        elif self._passing_bytes > 2 * self._limits.buffer_bytes:
+            self._join_oldest(len(self._items) - (loose + 1) // 2)
         self.wake()
 
     def wake(self) -> None:
@@ -98,8 +109,9 @@ class Feed:
     def undone_ids(self) -> set[str]:
         return {it.call.id for it in self._items if type(it) is events.ToolCompensated}
 
-    def _join_oldest(self) -> None:
-        start, end = self._compact, len(self._items) - self._size
+    def _join_oldest(self, end: int) -> None:
+        start = self._compact
+        self._passing_bytes -= _passing_bytes(self._items[start:end])
         kept: list[tuple[int, Any]] = []
         for number, item in zip(self._numbers[start:end], self._items[start:end], strict=True):
             if not isinstance(item, str):

@@ -25,7 +25,7 @@ from .._vocabulary.messages import Prompt, UserMessage
 from .._vocabulary.results import Invocation, Outcome, Result
 from ..stores._protocol import Post
 from .feed import Feed, LifeBegan, LifeEnded
-from .job import COMMANDS, REPLIES, Job
+from .job import COMMANDS, Job
 from .worker import TICK_SECONDS, Worker
 
 T = TypeVar("T", covariant=True)
@@ -105,9 +105,7 @@ class CallHandle(Generic[T]):
                     if feed := worker.feeds.get(self.id):
                         feed.wake()
                     if record is not None and record.state in ("dead", "unsettled"):
-                        error, log = still_unsettled(record), await self._log_of(await self._load())
-                        attach_outcome(error, results.outcome(log, log.ledger.root, record.usage))
-                        raise error
+                        raise (await self._load()).explained(still_unsettled(record))
                     return record is None or record.state == "undone"
                 if not asked and found.ledger.calls:
                     asked = bool(await self._command(found, {"by": by}))
@@ -119,24 +117,27 @@ class CallHandle(Generic[T]):
         message = prompt if isinstance(prompt, UserMessage) else UserMessage(prompt)
         worker, number = self._worker, 0
         with trio.move_on_after(worker.agent.limits.wait_timeout):
+            if (job := worker.jobs.get(self.id)) is not None:
+                try:
+                    return await job.send(message)
+                except errors.CallStoppedError:
+                    await job.over.wait()  # It may be parking.
+            is_checked = False
             while True:
-                if not number and (job := worker.jobs.get(self.id)) is not None:
-                    try:
-                        return await job.send(message)
-                    except errors.CallStoppedError:
-                        await job.over.wait()  # It may be parking.
                 found = await self._load()
                 sent = [it.id for it in found.ledger.facts if type(it) is facts.Steered]
                 if str(number) in sent:
                     return
-                if number:
-                    await self._raise_any_refusal(number)
-                if found.state in ("parked", "resumable"):
-                    if await self._send_to_waiting(found, message, str(number or "")):
-                        return
-                elif found.state != "running" or found.header.state == "undoing":
+                waits = found.state in ("parked", "resumable")
+                if not waits and (found.state != "running" or found.header.state == "undoing"):
                     raise errors.CallStoppedError("it is too late to send a message into this call")
-                elif not number and found.ledger.calls:
+                if found.ledger.calls and not is_checked:  # Before it goes into the store.
+                    message, is_checked = await self._checked(found, message), True
+                if waits:
+                    steered = facts.Steered((), message, str(number or ""))
+                    if await add_to_waiting(self._store, found, steered):
+                        return
+                elif is_checked and not number:
                     data = converter_for(UserMessage).dump(message)
                     number = await self._command(found, {"message": data})
                 await trio.sleep(TICK_SECONDS)
@@ -161,15 +162,7 @@ class CallHandle(Generic[T]):
         await self._store.post([Post(self.id, COMMANDS, number, data)])
         return number
 
-    async def _raise_any_refusal(self, number: int) -> None:
-        for reply in await self._store.fetch(REPLIES, {self.id: number - 1}):
-            if reply.number == number:
-                kind = (
-                    errors.InputRejectedError if reply.data["rejected"] else errors.TrioAgentsError
-                )
-                raise kind(reply.data["text"])
-
-    async def _send_to_waiting(self, found: Found, message: UserMessage, id: str) -> bool:
+    async def _checked(self, found: Found, message: UserMessage) -> UserMessage:
         agent, root = self._worker.agent, found.ledger.root
         lookup, began = Lookup(agent, found, self._worker.lending), root.began
         dependencies = await lookup.dependencies(root, began.agent, began.dependencies)
@@ -179,8 +172,7 @@ class CallHandle(Generic[T]):
         active = [plan for plan in await lookup.plans() if plan.name == root.agent][:1]
         past = await self._store.read(began.conversation) if began.conversation else []
         plans = [*dict.fromkeys([agent, *active])]
-        message = await opening.check_sent(plans, root, message, past, invocation)
-        return await add_to_waiting(self._store, found, facts.Steered((), message, id))
+        return await opening.check_sent(plans, root, message, past, invocation)
 
     async def _end_or_wait(self, feed: Feed) -> _End | None:
         """How the call has ended, or else `None` once there may be news."""
@@ -197,9 +189,8 @@ class CallHandle(Generic[T]):
             and not isinstance(job.error, errors.CallParkedError | errors.StoreError)
         ):
             is_stop = isinstance(job.error, errors.CallStoppedError)
-            return _End(
-                job.result, None if is_stop else job.error, job.error and outcome_of(job.error)
-            )
+            outcome = outcome_of(job.error) if job.error else None
+            return _End(job.result, None if is_stop else job.error, outcome)
         last = feed.last
         if feed.is_between_lives or not last or time.monotonic() > self._look_at:
             self._look_at = time.monotonic() + _SILENT_SECONDS

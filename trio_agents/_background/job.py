@@ -13,6 +13,7 @@ from .._ledger import facts
 from .._ledger.storing import converter_for
 from .._offload import maybe_await
 from .._runtime.call import Call
+from .._runtime.channel import size_of
 from .._runtime.control import current_frame
 from .._runtime.loop import AgentLoop
 from .._runtime.plan import Plan, Question
@@ -26,8 +27,8 @@ from .._vocabulary.results import Result
 from ..stores._protocol import Post
 from .feed import Feed, LifeBegan, LifeEnded, from_data, is_passing, to_data
 
-# The topics of posts: a call's events, what other workers ask of it, and the answers to that.
-EVENTS, COMMANDS, REPLIES = "events", "commands", "replies"
+# The topics of posts: a call's events, and what other workers ask of it.
+EVENTS, COMMANDS = "events", "commands"
 
 # A worker that died may have shown its own readers events that it had not posted yet.
 _GAP_AFTER_CRASH = 2**20
@@ -61,6 +62,7 @@ class Job:
         self.accepted, self.over = trio.Event(), trio.Event()
         self._unposted: list[Any] = []
         self._passing_left = question.plan.limits.buffer
+        self._passing_bytes_left = question.plan.limits.buffer_bytes
         self._commands: set[int] = set()
         question.on_accepted = self._begin
 
@@ -131,7 +133,9 @@ class Job:
         for at, item in enumerate(items):
             if type(item) is not str and is_passing(item):
                 self._passing_left -= 1
-                items[at] = item if self._passing_left >= 0 or at == len(items) - 1 else None
+                self._passing_bytes_left -= size_of(item)
+                has_room = self._passing_left >= 0 and self._passing_bytes_left >= 0
+                items[at] = item if has_room or at == len(items) - 1 else None
         return Post(self.id, EVENTS, self.feed.last, self._as_posted(items)) if items else None
 
     async def _on_failure(self, error: Exception) -> Keep | Park | None:
@@ -139,20 +143,23 @@ class Job:
         handler, call = self._question.plan.on_failure, self.call
         chosen = await maybe_await(handler(error)) if handler else None
         may_pass = isinstance(error, errors.ModelError) and error.retryable
-        if chosen is not None or not may_pass or self._is_attached:
+        if not isinstance(chosen, Park | None) or not may_pass or self._is_attached:
             return chosen
         assert call is not None and isinstance(error, errors.ModelError)
         parked: list[facts.Parked] = []
         for fact in reversed(call.log.ledger.facts):
-            if type(fact) is facts.Responded and len(fact.key) == 1:
+            if type(fact) is facts.Responded:
                 break
             parked += [fact] if type(fact) is facts.Parked and fact.error else []
-        now = time.time()
-        left = parked[-1].until - now if parked else self._agent.store.resumable_for
+        now, patience = (
+            time.time(),
+            chosen.expires_in if chosen else self._agent.store.resumable_for,
+        )
+        left = parked[-1].until - now if parked else patience
         delay = max(error.retry_after or 0, min(2.0 ** min(len(parked), 16), _LONGEST_BACKOFF))
         # By the sum of the waits too, so that it expires on a clock that jumps.
         waited = sum(it.retry_at - it.at for it in parked if it.retry_at)
-        if min(left, self._agent.store.resumable_for - waited) <= delay:
+        if min(left, patience - waited) <= delay:
             return None
         logger.warning("background call %r goes on in %g s, after: %s", self.id, delay, error)
         self.retry_in, call.retry_at = delay, now + delay
@@ -197,12 +204,12 @@ class Job:
             call.retry_at = time.time()
             call.suspend()
 
-    async def send(self, message: UserMessage, id: str = "") -> None:
+    async def send(self, message: UserMessage) -> None:
         await self.accepted.wait()
         call = self.call
         if call is None or not isinstance(call.work, AgentLoop) or not self.has_begun:
             raise errors.CallStoppedError("it is too late to send a message into this call")
-        await call.work.steer(call, message, id)
+        await call.work.steer(call, message)
         with suppress(errors.CallStoppedError):  # It has ended, with the message in its turn.
             await call.log.flush()
 
@@ -218,15 +225,15 @@ class Job:
         return not any(type(it) is facts.Steered and it.id == id for it in call.log.ledger.facts)
 
     async def obey(self, command: Post) -> None:
+        """A message has passed the checks on input, on its sender's worker."""
         if "message" not in command.data:
             return self.stop(command.data.get("by"))
-        try:
-            await self.send(
-                converter_for(UserMessage).load(command.data["message"]), str(command.number)
-            )
-        except errors.CallStoppedError:
-            pass  # The sender sees how the call has ended, or that it is parked.
-        except Exception as error:
-            refusal = {"rejected": isinstance(error, errors.GuardrailError), "text": str(error)}
-            with suppress(errors.StoreError):
-                await self._agent.store.post([Post(self.id, REPLIES, command.number, refusal)])
+        call, message = self.call, converter_for(UserMessage).load(command.data["message"])
+        # If it is too late, the sender sees how the call has ended, or that it is parked.
+        if (
+            call
+            and not call.is_over
+            and call.steer(facts.Steered((), message, str(command.number)))
+        ):
+            with suppress(errors.CallStoppedError, errors.StoreError):
+                await call.log.flush()

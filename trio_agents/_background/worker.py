@@ -49,7 +49,7 @@ class Worker:
         self._users[call_id] += 1
         self._has_work.set()
         try:
-            yield self.feeds.setdefault(call_id, Feed(self.agent.limits.buffer))
+            yield self.feeds.setdefault(call_id, Feed(self.agent.limits))
         finally:
             self._users[call_id] -= 1
             if not self._users[call_id]:

@@ -58,18 +58,18 @@ async def resuming(
         raise UsageError(f"the store has no call {call_id!r} to resume")
     if found.header.agent != agent.name:
         raise UsageError(f"call {call_id!r} belongs to the agent named {found.header.agent!r}")
-    record = found.record()
-    if options.get("conversation", record.conversation) != record.conversation:
-        raise UsageError(f"call {call_id!r} belongs to another conversation")
     began = found.ledger.root.began if found.ledger.calls else None
+    conversation = (began or found.header).conversation
+    if options.get("conversation", conversation) != conversation:
+        raise UsageError(f"call {call_id!r} belongs to another conversation")
     kept = {
         name: it for name, it in (began.options if began else {}).items() if name not in options
     }
     stored_output, stored = stored_options(agent, kept)
-    options = stored | options | {"call_id": call_id, "conversation": record.conversation}
-    options["metadata"] = record.metadata
+    options = stored | options | {"call_id": call_id, "conversation": conversation}
+    options["metadata"] = began.metadata if began else {}
     question = question_for(agent, None, stored_output if output is DEFAULT else output, options)
-    question.resumes, question.decision = True, decision
+    question.resumes, question.decision = True, found.pinned(decision)
     question.reopens = began is not None and found.ledger.root.reopened is not None
     return question, options
 

@@ -14,7 +14,7 @@ from .._tools.approval import FailureHandler
 from .._tools.toolbox import Tools, ToolSupply
 from .._typing.output import output_type
 from .._vocabulary.errors import UsageError
-from .._vocabulary.json import dumps, loads
+from .._vocabulary.json import MAX_DEPTH, dumps, is_too_deep, loads
 from .._vocabulary.messages import Message, Prompt, UserMessage
 from .._vocabulary.requests import NO_SETTINGS, ModelSettings, ToolSpec
 
@@ -94,6 +94,8 @@ def _check(options: CallOptions) -> None:
 
 def checked_metadata(metadata: Mapping[str, Any]) -> dict[str, Any]:
     """A copy, which is what a later reader of the store gets too."""
+    if isinstance(metadata, Mapping) and is_too_deep(dict(metadata)):
+        raise UsageError(f"metadata may be nested {MAX_DEPTH} levels deep")
     text = dumps(dict(metadata)) if isinstance(metadata, Mapping) else b"null"
     if len(text) > MAX_METADATA_BYTES:
         raise UsageError(f"metadata may have {MAX_METADATA_BYTES} bytes of JSON, not {len(text)}")

@@ -241,7 +241,11 @@ class Agent(Caller[Output]):
         raise AssertionError("the runner ended by itself")
 
     def background(
-        self, *, output: object = DEFAULT, dependencies_for: DependenciesFor | None = None
+        self,
+        *,
+        output: object = DEFAULT,
+        dependencies_for: DependenciesFor | None = None,
+        tools: ToolList[Any] = (),
     ) -> "AbstractAsyncContextManager[Runner[Output]]":
         """A nursery for calls that outlive their callers. It also does what `keep_recovering` does.
 
@@ -249,23 +253,29 @@ class Agent(Caller[Output]):
         store to go on with. On a store that is not persistent they are undone.
 
         `output` takes the place of the agent's. `dependencies_for` is for calls with dependencies
-        of their own, where the agent has no such function.
+        of their own, where the agent has no such function. `tools` are as for `recover`.
         """
         from .._background.runner import open_runner
 
         plan = self._plan
         if output is not DEFAULT:
             plan = evolve(plan, output=None if output is str else output_type(output))
-        return open_runner(plan, evolve(self._lending(None), rebuild=dependencies_for), 5.0)
+        return open_runner(plan, evolve(self._lending(None, tools), rebuild=dependencies_for), 5.0)
 
     async def abandon(
-        self, call_id: str, /, *, dependencies: Any = None, by: str | None = None
+        self,
+        call_id: str,
+        /,
+        *,
+        dependencies: Any = None,
+        tools: ToolList[Any] = (),
+        by: str | None = None,
     ) -> CallRecord | None:
         """Undo a parked or resumable call now, and give its record, or `None` if there is none.
 
-        A live call is waited for. One that has committed stands.
+        A live call is waited for. One that has committed stands. The record's `state` tells which.
         """
-        lending = Lending(True, dependencies, is_own=True)
+        lending = Lending(True, dependencies, ToolSupply(tools, has_approver=True), is_own=True)
         return await interventions.abandon(self._plan, call_id, lending, by)
 
     async def retry(

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from attrs import evolve
+
 from .._ledger.records import CallRecord, RecordState
 from .._runtime import interventions
 from .._runtime.plan import attach
@@ -60,6 +62,8 @@ class Calls:
         found = await Found.load(self._store, call_id)
         if found is not None:
             found.require_readable()
+            if outer := await found.around(self._store):
+                return evolve(found.record(), state=outer.state)
         return found and found.record()
 
     async def decide(self, call_id: str, decision: Decisions, /, *, by: str | None = None) -> None:

@@ -52,6 +52,10 @@ def _fate(run: RunEntry) -> tuple[ToolStatus, str]:
         return "interrupted", "This call was interrupted before it started, and did nothing."
     if run.ended is not None and run.ended.outcome in ("failed", "did_nothing"):
         return "error", "This call ran, and failed with an internal error."
+    if run.started.commit_action is not None and run.started.compensator is None:
+        return "interrupted", (
+            "This call was interrupted, so its act will not happen unless it is made again."
+        )
     return "interrupted", "This call started but was interrupted, so it may have partly run."
 
 

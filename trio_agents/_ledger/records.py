@@ -87,7 +87,8 @@ class CallRecord:
     `error_kind` is the name of its class. `stopped` is why it was given up: `cancelled`, `failed`,
     `crashed`, `expired` or `rewound`. From `due`, any worker may go on with it. `message` is the
     whole prompt, and `queued` has the messages sent in that the model has not been given yet.
-    A call that has ended `has_turn` if it left one in its conversation.
+    A call that has ended `has_turn` if it left one in its conversation, and is `resolved` if a
+    person has seen to what was left.
     """
 
     id: str
@@ -110,6 +111,7 @@ class CallRecord:
     has_turn: bool = field(default=False, eq=False)
     message: UserMessage | None = field(default=None, eq=False, repr=False)
     queued: Sequence[UserMessage] = field(default=(), eq=False, repr=False)
+    resolved: bool = field(default=False, eq=False)
 
     @property
     def unsettled(self) -> list[ToolRecord]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import trio
@@ -14,7 +14,7 @@ from .._tools.context import LostDependencies
 from .._tools.toolbox import Toolbox, ToolSupply
 from .._vocabulary import errors
 from .._vocabulary.json import dumps
-from .._vocabulary.messages import UserMessage
+from .._vocabulary.messages import ToolCall, UserMessage
 from .._vocabulary.results import Result
 from .._vocabulary.serialise import message_to_data
 from ..stores._protocol import CallHeader, Change, StoredCall
@@ -148,6 +148,9 @@ def _check_same(call: Call[Any], question: Question, found: Found) -> None:
         same &= header.conversation == call.invocation.conversation
     if not same:
         raise errors.UsageError(f"call_id {id!r} was used with another prompt or conversation")
+    # It says whose a call is, so this may be another tenant's.
+    if (given := call.invocation.metadata) and root.began.metadata not in ({}, given):
+        raise errors.UsageError(f"call_id {id!r} was used with other metadata")
 
 
 def _lending(call: Call[Any], question: Question) -> Lending:
@@ -161,7 +164,7 @@ async def _go_on(call: Call[Any], question: Question, found: Found) -> bool:
     if found.state in ("dead", "unsettled"):
         record = await Recovery(question.plan, _lending(call, question)).settle(found)
         if record is not None and record.state != "undone":
-            raise still_unsettled(record)
+            raise found.explained(still_unsettled(record))
         return False
     if found.state != "undone" and found.ledger.calls and found.ledger.root.prompted:
         return await _resume(call, question, found)
@@ -178,17 +181,17 @@ async def _go_on(call: Call[Any], question: Question, found: Found) -> bool:
 
 async def _outer_state(question: Question, found: Found, ours: Log | None = None) -> str:
     """Whether the id is `"running"` inside another call. Raises if that call waits."""
-    if (inside := found.ledger.inside) is None:
+    outer = await found.around(question.plan.store)
+    if outer is None or (ours and any(it.id == outer.header.id for it in ours.journals)):
         return "undone"
-    if ours is not None and any(it.id == inside.call_id for it in ours.journals):
-        return "undone"
-    if (outer := await Found.load(question.plan.store, inside.call_id)) is None:
-        return "undone"
-    if not any(it.began.token == inside.token for it in outer.ledger.calls.values()):
-        return "undone"
+    if outer.state == "dead":  # Its undoing would later mark a new attempt as undone.
+        record = await Recovery(question.plan, Lending()).settle(outer)
+        if record is not None and record.state != "undone":
+            raise outer.explained(still_unsettled(record))
+        return "running" if record is None else "undone"
     if outer.state in ("parked", "resumable", "unsettled"):
         raise errors.UsageError(
-            f"call {found.header.id!r} is inside call {inside.call_id!r}, which is {outer.state}"
+            f"call {found.header.id!r} is inside call {outer.header.id!r}, which is {outer.state}"
         )
     return outer.state
 
@@ -211,6 +214,7 @@ async def _resume(call: Call[Any], question: Question, found: Found) -> bool:
         dependencies = call.invocation.dependencies
     call.listed = await _list_tools(call, root, lookup, dependencies)
     await _check_code(found, lookup)
+    await _check_edits(found, lookup, decided)
     bindings, stores = await lookup.bindings(call.observer), await lookup.stores()
     if not await log.claim(plan.store, found.header):
         return False
@@ -255,6 +259,18 @@ async def _check_code(found: Found, lookup: Lookup) -> None:
         why += [missing[run.key]] if run.key in missing and is_known else []
     if why:
         raise errors.UsageError(f"call {found.header.id!r} stays as it is: {why[0]}")
+
+
+async def _check_edits(found: Found, lookup: Lookup, decided: Sequence[facts.Decided]) -> None:
+    for edit in [it for it in decided if it.verdict == "edit"]:
+        run = found.ledger.run(edit.key)
+        if not isinstance(tool := await lookup.tool(found.ledger.call_of(run), run), str):
+            try:
+                tool.convert(ToolCall(run.request.id, tool.name, edit.arguments or {}))
+            except errors.ToolArgumentsError as error:
+                raise errors.UsageError(
+                    f"the edit does not fit, so nothing changed: {error}"
+                ) from None
 
 
 def _take_up(call: Call[Any], entry: CallEntry, dependencies: Any) -> None:

@@ -62,6 +62,7 @@ class Call(Control[T]):
     listed: Mapping[ToolSupply, Toolbox] = {}
     insist = False
     _park_for = Park().expires_in
+    _choice: tuple[Exception, object] | None = None  # What `on_failure` made of an error.
     _cancellation: trio.Cancelled | None = None
     _provisional: "list[tuple[Call[Any], Context]] | None" = None
 
@@ -145,28 +146,37 @@ class Call(Control[T]):
             self.on_stop()
 
     async def _ask_on_failure(self) -> None:
+        """A sub-agent's error is put to it before the undo, so that its work can park too."""
         await checkpoint_if_cancelled()
-        error, entry = self.errors[0], self.entry
-        if not (self.on_failure and self.is_outermost and entry and entry.prompted):
+        error, entry, outermost = self.errors[0], self.entry, self
+        while not outermost.is_outermost and outermost.frame and outermost.frame.passes_errors:
+            outermost = outermost.parent or self
+        if not (outermost.on_failure and outermost.is_outermost and entry and entry.prompted):
             return
         if not isinstance(error, Exception) or interrupt_in(*self.errors) or self.unsettled:
             return
         in_doubt = any(run.effect == "in_doubt" for run in entry.runs_within())
         if in_doubt or any(isinstance(it, _NEVER_KEPT) for it in self.errors):
             return
-        attach_outcome(error, results.outcome(self.log, entry, self.observer.usage))
-        self.scope = trio.CancelScope()
-        with self.scope:
-            match await maybe_await(self.on_failure(error)):
-                case Keep():
-                    self.move("keep")
-                case Park() as park:
-                    self._park_for = park.expires_in
-                    self.move("park")
-                case None:
-                    pass
-                case other:
-                    raise errors.UsageError(f"on_failure gives Keep, Park or None, not {other!r}")
+        if outermost._choice is None or outermost._choice[0] is not error:
+            attach_outcome(
+                error, results.outcome(self.log, outermost.entry, outermost.observer.usage)
+            )
+            self.scope = trio.CancelScope()
+            with self.scope:
+                outermost._choice = error, await maybe_await(outermost.on_failure(error))
+        match outermost._choice[1] if outermost._choice else None:
+            case Keep() if outermost is self:
+                self.move("keep")
+            case Park() as park if outermost is self or outermost.state is State.WORKING:
+                outermost._park_for = park.expires_in
+                if self.move("park") and outermost is not self:
+                    outermost.errors.append(error)
+                    outermost.suspend()
+            case Keep() | Park() | None:
+                pass
+            case other:
+                raise errors.UsageError(f"on_failure gives Keep, Park or None, not {other!r}")
 
     async def _tidy_up(self) -> None:
         """Undo what was cut off, as the rest is to stand."""
@@ -274,7 +284,7 @@ class Call(Control[T]):
             self.channel.close()
         # End the reference cycles, which would leave every call's files to the cycle collector.
         self.log.before_flush.pop(self, None)
-        self.on_stop = self.caller = self.lock = None
+        self.on_stop = self.caller = self.lock = self._choice = None
         del self.own_frame
 
     def _tell_listeners(self, outermost: "Call[Any]") -> None:
@@ -310,6 +320,8 @@ class Call(Control[T]):
         if error is not None and is_real and (self.entry or not outcome_of(error)):
             outcome = results.outcome(self.log, self.entry, self.observer.usage, self.committed)
             attach_outcome(error, outcome)
+        if isinstance(error, errors.CompensationError) and self.unsettled and self.log.journals:
+            error.call_id = self.log.journals[-1].id
         return error
 
     # Undoing.

@@ -41,13 +41,14 @@ class Frame:
         key: Where their facts go. With none, as in a compensator, they commit by themselves.
         scope: The tool's, which is shielded if the tool is unsafe to interrupt.
         resumable: Whether the tool may be run again, so that a call inside it can park.
+        passes_errors: Whether an inner call's error goes straight on to fail this one's call.
         is_block: Whether it is a transaction's, whose block may go on after its call has failed.
         earlier: The inner calls of the tool's earlier run that no new one has taken up yet.
     """
 
     state: Literal["open", "stopped", "closed", "abandoned"] = "open"
     scope: trio.CancelScope | None = None
-    resumable = is_block = False
+    resumable = passes_errors = is_block = False
     earlier: tuple[CallEntry, ...] = ()
 
     def __init__(self, call: "Control[Any]", key: Key | None) -> None:

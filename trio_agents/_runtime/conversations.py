@@ -14,7 +14,7 @@ from .call import Call
 from .locks import ConversationLock
 from .plan import Plan
 from .recovery import recover_conversation
-from .stored import pauses
+from .stored import Found, pauses, state_of
 
 
 async def open_conversation(call: Call[Any], plan: Plan, conversation: str, window: Any) -> History:
@@ -36,6 +36,25 @@ async def open_conversation(call: Call[Any], plan: Plan, conversation: str, wind
     while not history.is_whole and wanted(history.turns):
         history = await store.history(conversation, last := last * 4)
     return _with_this_trees_turns(call, history, conversation)
+
+
+async def wait_for_earlier(call: Call[Any], plan: Plan, conversation: str) -> None:
+    """Background calls keep their order through a deploy or a retry, though not an approval."""
+    assert call.entry is not None
+    store, ours, waits = plan.store, call.entry.began, pauses()
+    is_earlier = {ours.id: False}
+    with trio.move_on_after(call.limits.wait_timeout):
+        while True:
+            headers = await store.calls(("running", "parked"), conversation=conversation)
+            due = [it.id for it in headers if it.due is not None and state_of(it) != "dead"]
+            unknown = [id for id in due if id not in is_earlier]
+            for stored in await store.load(unknown) if unknown else ():
+                root = Found.of(store, stored).ledger.calls.get(())
+                began = root.began if root else ours
+                is_earlier[stored.header.id] = began.background and began.at < ours.at
+            if not any(map(is_earlier.get, due)):
+                return
+            await trio.sleep(next(waits))
 
 
 async def _lock_in_store(

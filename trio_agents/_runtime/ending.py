@@ -78,6 +78,8 @@ async def park(log: Log, parked: facts.Parked) -> None:
     await _write(log, journal.store, change, journal, *stored)
     for other in others:
         other.tried = False  # It stays claimed, so that only this process's death undoes it.
+    if inner := log.inner_bindings():
+        attach(journal.store)[1].inner_bindings[journal.id] = inner
 
 
 async def leave_waiting(log: Log, found: CallHeader) -> None:
@@ -204,6 +206,8 @@ def _end_record(
     change.then = "release" if release or state == "committed" else "keep"
     if state not in ("committed", "undone"):
         return
+    if ledger.has_parked:
+        attach(journal.store)[1].inner_bindings.pop(journal.id, None)
     assert change.call is not None
     if not journal.can_resume(ledger):
         change.then = "delete"
@@ -333,7 +337,8 @@ def _record_of_inner(
         if type(it) not in (facts.Remembered, facts.TurnStored)
     ]
     state: CallState = "committed" if committed and not call.dropped else "undone"
-    own.append(facts.Committed(()) if state == "committed" else facts.Stopped(()))
+    stopped = facts.Stopped((), "rewound") if log.ledger.rewinding else facts.Stopped(())
+    own.append(facts.Committed(()) if state == "committed" else stopped)
     if not log.ledger.resolved and log.ledger.to_undo(call.key):
         state, own = "nested", [own[0], facts.Inside((), log.journals[0].id, began.token)]
     header = CallHeader(

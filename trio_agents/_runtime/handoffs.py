@@ -9,6 +9,8 @@ from attrs import evolve
 
 from .._tools.tool import AnyTool, Tool
 from .._vocabulary.messages import ToolResultMessage
+from .._vocabulary.results import Invocation
+from ..guardrails import OutputValidator
 from ..stores._protocol import Turn
 from .plan import Plan, Question
 
@@ -53,7 +55,7 @@ def last_in_charge(turns: Sequence[Turn], plans: Sequence[Plan]) -> Plan | None:
 
 
 def taking_over(target: Plan, question: Question, first: Plan) -> Plan:
-    """The target's plan for this call. The first agent's output guardrails go on applying."""
+    """The target's plan for this call. The first agent's checks on output go on applying."""
     ours = question.plan
     if target is first:
         return ours
@@ -66,7 +68,18 @@ def taking_over(target: Plan, question: Question, first: Plan) -> Plan:
     }
     if question.has_output or ours.output is not None:
         changes["output"] = ours.output
-        changes["output_validator"] = ours.output_validator or (
-            target.output_validator if target.output is ours.output else None
-        )
+    # A validator knows only its own agent's type.
+    output = changes.get("output", target.output)
+    validators = [it.output_validator for it in (target, ours) if it.output is output]
+    changes["output_validator"] = _all_of([*dict.fromkeys(filter(None, validators))])
     return evolve(target, **changes)
+
+
+def _all_of(validators: Sequence[OutputValidator]) -> OutputValidator | None:
+    async def validate(output: Any, invocation: Invocation) -> Any:
+        for validator in validators:
+            if (verdict := await validator(output, invocation)) is not None:
+                return verdict
+        return None
+
+    return validate if validators else None

@@ -61,21 +61,23 @@ async def retry(plan: Plan, call_id: str, lending: Lending, by: str | None) -> C
         if found.header.state not in OPEN_STATES:
             return found.record()
         asked = facts.Intervened((), "retry", by)
-        return await Recovery(plan, lending).settle(found, asked, insist=True)
+        record = await Recovery(plan, lending).settle(found, asked, insist=True)
+        if record and record.state == "committed" and record.unsettled:
+            result = Result(None, record.usage, (), "stop", call_id=call_id, replayed=True)
+            raise found.explained(errors.OnCommitError(result, unsettled_effects(record)))
+        if record and record.state in ("dead", "unsettled"):
+            raise found.explained(still_unsettled(record))
+        return record
 
     if (record := await _when_free(plan.store, call_id, plan.limits.wait_timeout, act)) is None:
         raise errors.UsageError(f"the store has no call {call_id!r}")
-    if record.state == "committed" and record.unsettled:
-        result = Result(None, record.usage, (), "stop", call_id=call_id, replayed=True)
-        raise errors.OnCommitError(result, unsettled_effects(record))
-    if record.state in ("dead", "unsettled"):
-        raise still_unsettled(record)
     return record
 
 
 async def decide(store: DurableStore, call_id: str, decision: Decisions, by: str | None) -> None:
     waits, deadline = pauses(), trio.current_time() + DEFAULT_LIMITS.store_timeout
     while found := await Found.load(store, call_id):
+        decision = found.pinned(decision)
         # Whoever has a call that is still marked as parked is about to change or release it.
         if not (
             found.header.live and found.header.state == "parked" and trio.current_time() < deadline
@@ -108,7 +110,8 @@ async def resolve(store: DurableStore, call_id: str, force: bool, by: str | None
             if is_open_commit:
                 await ending.end_commit(log)
             else:
-                log.add(facts.Stopped((), "crashed"))
+                if log.ledger.root.stopped is None:
+                    log.add(facts.Stopped((), "crashed"))
                 for failure in await ending.close(log):
                     raise failure
         return found.record()

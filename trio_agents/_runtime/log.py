@@ -1,7 +1,7 @@
 """What a tree of live calls shares: its ledger, and the journals that make that durable."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import trio
 
@@ -80,7 +80,7 @@ class Log:
         for number, known in self.stores.items():
             if known is store:
                 return number
-        taken = [call.began.store or 0 for call in self.ledger.calls.values()]
+        taken = [it.began.store for it in self.ledger.calls.values() if it.began.store is not None]
         self.stores[number := max([-1, *self.stores, *taken]) + 1] = store
         return number
 
@@ -92,8 +92,9 @@ class Log:
         id = f"{root.id}/{root.token}" if self.journals else root.id
         conversation = None if self.journals and root.store is not None else root.conversation
         self.journals.insert(0, Journal(store, id, agent, conversation))
+        number = self.number_of(store)  # That of a store in memory is 0, as it comes first.
         if store.persistent:
-            self.add(facts.JournaledIn((), self.number_of(store)))
+            self.add(facts.JournaledIn((), number))
 
     def name_record_after(self, call: facts.Began) -> None:
         """A record that is no agent's own is that of the first on its store to run a tool."""
@@ -205,6 +206,15 @@ class Log:
     def tool_of(self, run: RunEntry) -> AnyTool | None:
         binding = self.bindings.get(run.key)
         return binding.tool if isinstance(binding, Binding) else None
+
+    def inner_bindings(self) -> dict[str, tuple[AnyTool, Any]]:
+        """The tool and dependencies of each effect of an inner call, by its idempotency key."""
+        return {
+            run.started.idempotency_key: (binding.tool, binding.invocation.dependencies)
+            for run in self.ledger.runs_under(())
+            if len(run.key) > 2 and run.started and (run.effect or run.action)
+            if isinstance(binding := self.bindings.get(run.key), Binding)
+        }
 
     def execution(self, run: RunEntry) -> ToolExecution:
         ended, result = run.ended, None

@@ -7,7 +7,7 @@ import trio
 from attrs import evolve, frozen
 
 from .._ledger.entries import CallEntry, RunEntry
-from .._ledger.facts import Key, Lender
+from .._ledger.facts import Key, Lender, ToolStarted
 from .._offload import maybe_await
 from .._tools.context import LostDependencies, NoDependenciesError
 from .._tools.signatures import Compensator
@@ -50,11 +50,12 @@ class Lending:
 
 
 async def reachable(plan: Plan, invocation: Invocation) -> list[Plan]:
-    """An agent, and all that its handoffs lead to."""
-    plans = [plan]
+    """An agent, and all that its handoffs lead to. By name, as a function may make them anew."""
+    plans, names = [plan], {plan.name}
     for it in plans:
-        if it.handoffs is not None:
-            plans += [other for other in await it.handoffs(invocation) if other not in plans]
+        for other in await it.handoffs(invocation) if it.handoffs else ():
+            plans += [] if other.name in names else [other]
+            names.add(other.name)
     return plans
 
 
@@ -69,6 +70,8 @@ class Lookup:
         self._dependencies: dict[tuple[Key, str | None, Lender], Any] = {}
         self._listed: dict[tuple[Key, ToolSupply], Sequence[AnyTool]] = {}
         self._plans: list[Plan] = []
+        self._handed_to: set[str | None] = set()
+        self._kept = plan.shared.inner_bindings.get(found.header.id, {})
         self.failure: Exception | None = None
 
     async def plans(self) -> list[Plan]:
@@ -85,7 +88,9 @@ class Lookup:
                 self._plans.append(plan)
                 plans += [tool.agent_plan for tool in plan.tools.fixed.by_name.values()]
                 try:
-                    plans += await plan.handoffs(invocation) if plan.handoffs else ()
+                    targets = await plan.handoffs(invocation) if plan.handoffs else ()
+                    plans += [it for it in targets if it.name not in self._handed_to]
+                    self._handed_to.update([it.name for it in targets])
                 except Exception as error:  # Their tools then count as missing.
                     self.failure = error
 
@@ -139,6 +144,8 @@ class Lookup:
     async def tool(self, call: CallEntry, run: RunEntry) -> AnyTool | str:
         """The tool of a run that has started or waits, or why there is none."""
         started, waiting = run.started, run.waiting
+        if started and started.idempotency_key in self._kept:
+            return self._kept[started.idempotency_key][0]
         name = waiting.call.name if waiting and not started else run.ran_as.name
         agent = started.agent if started else waiting.agent if waiting else call.agent
         compensator, action = (
@@ -219,11 +226,16 @@ class Lookup:
                 tool.convert(run.waiting.call)
         except (errors.FormatError, errors.ToolArgumentsError) as error:
             return str(error)
-        if (it := run.started) and needs_dependencies(run):
-            dependencies = await self.dependencies(call, it.agent, it.dependencies)
+        if run.started and needs_dependencies(run):
+            dependencies = await self._dependencies_of(call, run.started)
             if type(dependencies) is LostDependencies:
                 return str(NoDependenciesError())
         return None
+
+    async def _dependencies_of(self, call: CallEntry, run: ToolStarted) -> Any:
+        if run.dependencies == "call" and run.idempotency_key in self._kept:
+            return self._kept[run.idempotency_key][1]
+        return await self.dependencies(call, run.agent, run.dependencies)
 
     async def bindings(
         self, observer: Observer, *, to_run: bool = True
@@ -239,7 +251,7 @@ class Lookup:
                 continue
             dependencies = None
             if to_run and (run.is_unsettled or run.action in ("pending", "failed")):
-                dependencies = await self.dependencies(call, started.agent, started.dependencies)
+                dependencies = await self._dependencies_of(call, started)
             invocation = evolve(_invocation(call, dependencies), name=started.agent)
             bound[run.key] = Binding(tool, invocation, observer)
         return bound

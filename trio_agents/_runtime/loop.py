@@ -235,7 +235,7 @@ class AgentLoop:
             raise Suspended
         done = [run for run in runs if run.message and history.true_result(run).status == "ok"]
         last = next(filter(self._ends_call, done), None)
-        transfers = [run for run in done if run.ran_as.name in self._targets]
+        transfers = [run for run in done if run.returned and run.ran_as.name in self._targets]
         for run in transfers[0 if last else 1 :]:
             call.log.add(
                 facts.ToolAnswered(run.key, handoffs.passed_over(history.true_result(run)))
@@ -333,7 +333,7 @@ class AgentLoop:
 
     # What reaches it from outside.
 
-    async def steer(self, call: Call[Any], message: UserMessage, id: str = "") -> None:
+    async def steer(self, call: Call[Any], message: UserMessage) -> None:
         """Queue a message for the next request, once it has passed the checks on input."""
         plans = [
             self._question.plan,
@@ -343,7 +343,7 @@ class AgentLoop:
         if entry is not None and entry.prompted and not call.is_over:
             past = self._prompting.messages(entry) if hasattr(self, "_prompting") else []
             message = await opening.check_sent(plans, entry, message, past, call.invocation)
-            if call.steer(facts.Steered(entry.key, message, id)):
+            if call.steer(facts.Steered(entry.key, message)):
                 return
         raise errors.CallStoppedError("it is too late to send a message into this call")
 

@@ -20,7 +20,7 @@ from ..stores._protocol import History, Turn
 from . import handoffs
 from .call import Call
 from .checks import check_input, moderate
-from .conversations import open_conversation
+from .conversations import open_conversation, wait_for_earlier
 from .lookup import reachable
 from .plan import Plan, Question
 from .requests import Prompting
@@ -65,6 +65,8 @@ async def _read(call: Call[Any], question: Question, plans: Sequence[Plan]) -> H
     if (conversation := call.invocation.conversation) is None:
         given = question.history
         return History([Turn("", given)], len(given)) if given else History()
+    if call.entry and call.entry.began.background:
+        await wait_for_earlier(call, question.plan, conversation)
     # After a handoff, another window may want more.
     window = question.plan.window if len({id(it.window) for it in plans}) == 1 else None
     return await open_conversation(call, question.plan, conversation, window)

@@ -16,6 +16,7 @@ from .._models.protocol import FullModel
 from .._tools.approval import Approver, Decisions, FailureHandler
 from .._tools.context import ToolContext
 from .._tools.signatures import Compensator
+from .._tools.tool import AnyTool
 from .._tools.toolbox import ToolSupply
 from .._typing.inspection import defining_function
 from .._typing.output import OutputType
@@ -100,6 +101,8 @@ class StoreState:
         recovering: The kinds that are doing so.
         reported: The records that have been logged as unsettled.
         leaving: The tokens of records that this process has left, but may not have released yet.
+        inner_bindings: For the calls that have parked here, by id: the code and dependencies of
+            their inner calls, which no agent may know.
     """
 
     adapter: PlainStore | None
@@ -108,6 +111,7 @@ class StoreState:
     recovering: dict[object, object] = field(factory=dict)
     reported: set[str] = field(factory=set)
     leaving: set[str] = field(factory=set)
+    inner_bindings: dict[str, dict[str, tuple[AnyTool, Any]]] = field(factory=dict)
 
     def recover_by(self, when: float) -> None:
         for kind, due in list(self.recovery_due.items()):

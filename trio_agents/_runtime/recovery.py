@@ -116,7 +116,10 @@ class Recovery:
         shared.recovery_due[self] = math.inf  # It is lowered by what falls due meanwhile.
         try:
             await self._store.prune()
-            leaving, headers = {*shared.leaving}, await self._store.calls(OPEN_STATES)
+            leaving, parked = {*shared.leaving}, {*shared.inner_bindings}
+            headers = await self._store.calls(OPEN_STATES)
+            for id in parked - {header.id for header in headers}:
+                shared.inner_bindings.pop(id, None)
             report = await self.settle_all(headers)
         finally:
             due = shared.recovery_due.pop(self)
@@ -300,7 +303,7 @@ class Recovery:
             return False
         reported.add(record.id)
         tools = [it for it in record.tools if it in record.unsettled or it.error]
-        why = [f"{it.call.name} is {it.state} {it.error or ''}".strip() for it in tools]
+        why = [f"{it.call.name} is {it.state}: {it.error or ''}".strip(": ") for it in tools]
         logger.error(
             "call %r is unsettled; see `trio-agents calls`: %s",
             record.id,
@@ -342,6 +345,7 @@ def still_unsettled(record: CallRecord, cause: Exception | None = None) -> error
     """A new attempt could do again what the last one has left standing."""
     unread = UnsettledEffect(ToolCall("", "the record"), "in_doubt", "", None, cause)
     error = errors.CompensationError(unsettled_effects(record) or [unread])
+    error.call_id = record.id
     error.add_note(f"Call {record.id!r} stays on record until `trio-agents calls` resolves it.")
     return error
 

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import trio
 from attrs import evolve
 
 from .._ledger import details, facts, history
@@ -28,6 +29,7 @@ from .journal import as_stored
 from .log import Binding
 from .lookup import Lending, Lookup
 from .plan import Plan
+from .settling import values_of
 from .stored import Found, state_of
 
 
@@ -68,7 +70,8 @@ async def rewind(
             names = ", ".join(dict.fromkeys(it.name for it in standing))
             raise errors.CannotRewindError(
                 f"what {names} did cannot be taken back. That takes a compensator within its "
-                "rewind_for, no commit action, and a turn that was not made inside another's",
+                "rewind_for, no commit action, and a turn that was not made inside another's; "
+                "force=True leaves it standing",
                 standing,
             )
         await _begin(call, plan, turns, [*filter(None, undoable.values())], standing, lending)
@@ -84,7 +87,7 @@ async def rewind(
     )
     try:
         await call.run()
-    except errors.CallStoppedError:
+    except (errors.CallStoppedError, trio.Cancelled):
         if call.errors or call.entry is None:
             raise
     runs = sorted(call.log.ledger.runs_under(()), key=lambda run: run.order, reverse=True)
@@ -211,6 +214,10 @@ async def _begin(
 def _require_code(run: RunEntry, binding: Binding | str) -> None:
     if isinstance(binding, str):
         raise errors.CannotRewindError(binding)
+    try:
+        values_of(run, binding.tool)
+    except errors.FormatError as error:
+        raise errors.CannotRewindError(f"{run.ran_as.name} cannot be undone: {error}") from None
     compensator = binding.tool.compensator
     is_lost = type(binding.invocation.dependencies) is LostDependencies
     if is_lost and compensator is not None and {*compensator.contexts.values()} - {Any}:

@@ -56,7 +56,9 @@ class Round:
         self._call, self._plan, self._all_tools, self.key = call, plan, toolbox, key
         self._toolbox, self._lender = toolbox, lender
         self._cleared, self._may_start_early = cleared, may_start_early
-        self.holds_text = bool(plan.output_guardrails)
+        self.holds_text = bool(
+            plan.output_guardrails or (plan.output_validator and not plan.output)
+        )
         self.text_start = call.channel.text_sent if call.channel else 0
         self._positions: dict[int, int] = {}
         self._launched: set[int] = set()
@@ -243,10 +245,15 @@ class Round:
                 raise errors.LimitError(f"the call passed Limits.tool_calls ({limit})")
         ids = self._call.log.tool_call_rounds
         taken = ids.get(request.id)
-        if not request.id or (taken and (taken is self.entry or taken.key[:-1] != self.key[:-1])):
+        if not request.id or (taken and not self._may_share_ids_with(taken)):
             request = evolve(request, id=f"call_{os.urandom(12).hex()}")
         ids[request.id] = self.entry
         return request
+
+    def _may_share_ids_with(self, round: RoundEntry) -> bool:
+        """Some models number each round's calls anew. A decision by id must mean one tool call."""
+        is_earlier = round is not self.entry and round.key[:-1] == self.key[:-1]
+        return is_earlier and not any(run.waiting for run in round.runs.values())
 
     def _with_our_ids(self, response: ChatResponse, tool_calls: list[ToolCall]) -> ChatResponse:
         runs, ids = self.entry.runs, []

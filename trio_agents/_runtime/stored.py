@@ -3,7 +3,7 @@
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager
-from typing import Any, Self, final
+from typing import Any, Self, TypeVar, final
 
 import trio
 from attrs import evolve, frozen
@@ -14,14 +14,19 @@ from .._ledger.ledger import Ledger
 from .._ledger.records import CallRecord, RecordState
 from .._ledger.values import Returned
 from .._tools.approval import Allow, Answer, Decisions, Deny, Edit
+from .._tools.results import render
 from .._vocabulary import errors
 from .._vocabulary.json import dumps, loads
+from .._vocabulary.requests import NO_USAGE
 from ..stores._protocol import CallHeader, Change, DurableStore, StoredCall
-from . import ending
+from . import ending, results
 from .journal import replay
 from .limits import DEFAULT_LIMITS
 from .log import Log
+from .outcome import attach_outcome
 from .settling import any_codec
+
+E = TypeVar("E", bound=BaseException)
 
 
 def pauses() -> Iterator[float]:
@@ -80,6 +85,21 @@ class Found:
     def record(self, missing: Mapping[Key, str] = {}) -> CallRecord:
         return record_of(self.header, self.ledger, self.state, missing, self.damage)
 
+    async def around(self, store: DurableStore) -> "Found | None":
+        """The call that it is inside, while that is not over."""
+        if (inside := self.ledger.inside) and (outer := await Found.load(store, inside.call_id)):
+            has_it = any(it.began.token == inside.token for it in outer.ledger.calls.values())
+            return outer if has_it and outer.state != "undone" else None
+        return None
+
+    def explained(self, error: E) -> E:
+        """An error about this call, with what `outcome_of` gives."""
+        log, root = Log(0), self.ledger.calls.get(())
+        log.ledger, is_committed = self.ledger, self.state == "committed"
+        usage = root.usage if root else NO_USAGE
+        attach_outcome(error, results.outcome(log, root, usage, is_committed))
+        return error
+
     def decide(
         self, decision: Decisions, by: str | None, *, persistent: bool
     ) -> Sequence[facts.Decided]:
@@ -94,6 +114,16 @@ class Found:
             return decisions.decide(self.ledger, self.state, by_id)
         return decisions.decide(self.ledger, self.state, _as_fact(decision, by, persistent))
 
+    def pinned(self, decision: Decisions) -> Decisions:
+        """It for what waits now, and not for what a rival's like decision may lead to."""
+        may_park = self.state in ("parked", "running", "resumable")
+        if decision is None or isinstance(decision, Mapping) or not may_park:
+            return decision
+        is_changing = self.header.live and self.header.state == "parked"
+        found = evolve(self, state="parked") if is_changing else self
+        decided = found.decide(decision, None, persistent=False)
+        return {self.ledger.run(it.key).request.id: decision for it in decided}
+
 
 def _as_fact(decision: Any, by: str | None, persistent: bool) -> facts.Decided:
     match decision:
@@ -104,6 +134,10 @@ def _as_fact(decision: Any, by: str | None, persistent: bool) -> facts.Decided:
         case Deny() | False:
             return facts.Decided((), "deny", reason=decision.reason if decision else "", by=by)
         case Answer(value):
+            try:
+                render(value)
+            except Exception as error:
+                raise errors.UsageError(f"the answer cannot go to a model: {error}") from None
             answer = Returned(value, any_codec)
             if persistent and answer.lost:
                 raise errors.UsageError(f"the answer cannot be stored: {answer.lost}")
@@ -143,6 +177,7 @@ def record_of(
         has_turn=root.turn_stored is not None and root.turn_stored.final,
         message=root.prompt,
         queued=root.queued,
+        resolved=ledger.resolved is not None,
     )
 
 

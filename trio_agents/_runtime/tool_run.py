@@ -1,6 +1,7 @@
 """One tool call, from its arguments to what the model is told."""
 
 import math
+import time
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Any, NoReturn
@@ -22,6 +23,7 @@ from .._tools.toolbox import Toolbox
 from .._vocabulary import errors
 from .._vocabulary.events import AfterToolExecution, BeforeToolExecution
 from .._vocabulary.json import dumps
+from .._vocabulary.listening import logger
 from .._vocabulary.messages import ToolCall, ToolResultMessage, ToolStatus
 from .approving import PutOff, ask_approver, put_off
 from .call import Call
@@ -151,7 +153,16 @@ class ToolRun:
             raise self._refusal
         if decided is not None and decided.verdict == "edit":
             request, self._is_edited = evolve(request, arguments=decided.arguments), True
-            arguments = tool.convert(request)
+            try:
+                arguments = tool.convert(request)
+            except errors.ToolArgumentsError as error:
+                if entry.waiting is None:
+                    raise
+                logger.error(
+                    "an edit does not fit, so the tool waits for approval again: %s", error
+                )
+                self._log.add(evolve(entry.waiting, at=time.time()))
+                raise PutOff from None
         if not tool.external:
             return await self._execute(tool, request, arguments)
         if decided is None or decided.answer is None:
@@ -212,6 +223,9 @@ class ToolRun:
         log.add(self._intent(tool, request, kept))
         frame = Frame(call, entry.key)
         frame.resumable = _is_repeatable(tool)
+        frame.passes_errors = bool(tool.agent_plan) and not (
+            self._plan.on_tool_error or self._plan.around_tool
+        )
         frame.earlier = tuple([it for it in entry.calls if not it.dropped])
         call.tool_frames[frame] = None
         previous, result = frame.enter(), None

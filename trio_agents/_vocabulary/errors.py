@@ -182,7 +182,12 @@ class SlowConsumerError(LimitError):
 
 
 class CompensationError(TrioAgentsError):
-    """The call was stopped, but `effects` stand or are in doubt. The cause is what stopped it."""
+    """The call was stopped, but `effects` stand or are in doubt. The cause is what stopped it.
+
+    `call_id` names its record, as `Agent.retry` and `Calls` take it.
+    """
+
+    call_id: str | None = None
 
     def __init__(self, effects: Sequence[UnsettledEffect]) -> None:
         super().__init__("not everything was undone: " + "; ".join(map(str, effects)))
@@ -199,7 +204,7 @@ class OnCommitError(TrioAgentsError):
         self, result: Result[Any], effects: Sequence[UnsettledEffect], *other: str
     ) -> None:
         super().__init__("the call committed, but " + "; ".join([*map(str, effects), *other]))
-        self.result = result
+        self.result, self.call_id = result, result.call_id
         self.effects = tuple(effects)
 
 

@@ -1,6 +1,7 @@
 """JSON in and out, at msgspec's speed, for text that may hold half a surrogate pair."""
 
 import json
+import math
 from typing import Any, NoReturn
 
 import msgspec
@@ -58,6 +59,12 @@ def _refuse_constant(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
 
 
+def _finite(text: str) -> float:
+    if math.isinf(number := float(text)):
+        raise ValueError(f"the number {text[:20]} is too large")
+    return number
+
+
 def loads(data: bytes | str) -> Any:
     """Decode JSON, or raise `ValueError`."""
     try:
@@ -66,6 +73,6 @@ def loads(data: bytes | str) -> Any:
         except (msgspec.DecodeError, UnicodeError):
             # msgspec refuses an escape such as "\ud83d", which models do send.
             text = data.decode("utf-8-sig", "replace") if isinstance(data, bytes) else data
-            return json.loads(text, parse_constant=_refuse_constant)
+            return json.loads(text, parse_constant=_refuse_constant, parse_float=_finite)
     except RecursionError:
         raise ValueError("the JSON is nested too deeply") from None
