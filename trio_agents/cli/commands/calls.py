@@ -157,14 +157,14 @@ async def _on_agent(target: object, args: argparse.Namespace) -> list[CallRecord
             raise UsageError(f"{args.agent} is a {type(found).__name__}, not an Agent")
         if isinstance(agent.store, AbstractAsyncContextManager):
             await stack.enter_async_context(agent.store)
-        before = await _get(Calls(agent.store), args.subject)
+        before = await Calls(agent.store).get(args.subject)
         if _address(args):
             # Two stores may each have a call with this id, as those of staging and production do.
             async with _store(args) as named:
-                if (it := await Calls(named).get(before.id)) is None or _began(it) != _began(
-                    before
-                ):
+                if _began(await Calls(named).get(args.subject)) != _began(before):
                     raise UsageError(f"{args.agent} has another store than the one that is named")
+        if before is None:
+            raise UsageError(f"the store of {args.agent} has no call {args.subject!r}")
         record = await _intervene(found, agent, args) or before
     if record.state in ("dead", "unsettled"):
         raise still_unsettled(record)
@@ -173,8 +173,8 @@ async def _on_agent(target: object, args: argparse.Namespace) -> list[CallRecord
     return [record]
 
 
-def _began(record: CallRecord) -> object:
-    return record.timeline[:1]
+def _began(record: CallRecord | None) -> object:
+    return record and record.timeline[:1]
 
 
 async def _intervene(found: Any, agent: Agent, args: argparse.Namespace) -> CallRecord | None:
@@ -189,19 +189,29 @@ async def _intervene(found: Any, agent: Agent, args: argparse.Namespace) -> Call
     return record
 
 
-def _print_outcome(args: argparse.Namespace, records: Sequence[CallRecord]) -> None:
-    if args.action == "resolve":
-        return print(one_line(f"Recorded. Call {args.subject} is resolved."))
-    [record] = records
+def _outcome(args: argparse.Namespace, record: CallRecord | None) -> str:
+    if record is None or args.action == "resolve":
+        return f"Recorded. Call {args.subject} is resolved. {_after_resolving(record)}"
     if args.action in _WITH_AGENT:
-        outcome = f"Call {record.id} is {record.state}, and nothing of it is left to do."
-    elif record.state == "parked" and record.waiting:
-        outcome = f"Recorded. Call {record.id} still has {open_tools(record)}."
-    elif record.decided:
-        outcome = f"Recorded. Call {record.id} goes on when a worker resumes it."
-    else:
-        outcome = f"Recorded. Call {record.id} is {state_of(record)}."
-    print(one_line(outcome))
+        # A record also says `undone` once it is resolved, and if a tool has no compensator.
+        if record.state == "undone" and (standing := _standing(record)):
+            return f"Call {record.id} is over, but its agent has not undone {standing}."
+        return f"Call {record.id} is {record.state}, and nothing of it is left to do."
+    if record.state == "parked" and record.waiting:
+        return f"Recorded. Call {record.id} still has {open_tools(record)}."
+    if record.decided:
+        return f"Recorded. Call {record.id} goes on when a worker resumes it."
+    return f"Recorded. Call {record.id} is {state_of(record)}."
+
+
+def _after_resolving(record: CallRecord | None) -> str:
+    if record and record.state == "undone" and (standing := _standing(record)):
+        return f"Nothing was undone, and a new attempt with this id may repeat {standing}."
+    return "No compensator or commit action was run."
+
+
+def _standing(record: CallRecord) -> str:
+    return ", ".join(f"{it.call.name} ({it.state})" for it in record.tools if it.stands)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -220,7 +230,7 @@ def run(args: argparse.Namespace) -> int:
     elif args.action == "show":
         print_call(records[0])
     elif args.action != "list":
-        _print_outcome(args, records)
+        print(one_line(_outcome(args, records[0] if records else None)))
     elif records:
         print_list(records)
     else:
