@@ -20,7 +20,6 @@ import argparse
 import getpass
 import os
 import sys
-from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, get_args
