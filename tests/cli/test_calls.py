@@ -231,7 +231,10 @@ def test_resolves(each_shop):
     shop.bank.down = ["refund"]
     shop.call("stuck", charging(5), DOWN)
     trio.run(die)
-    shop("resolve", "stuck")
+    assert "new attempt with this id may repeat charge" in shop("resolve", "stuck")
+    for action in ("retry", "abandon"):
+        told = shop(action, "stuck", "--agent", "shop:agent")
+        assert "has not undone charge (undo_failed)" in told and 5 in shop.bank.standing
     assert "resolved, by dana" in shop("show", "stuck")
     assert "by force" in shop("resolve", "dead", code=2)
     shop("resolve", "dead", "--force")
@@ -265,6 +268,7 @@ def test_backs_up_to_a_new_file(each_shop, tmp_path):
         ("retry other --agent shop:agent", "no call 'other'"),
         ("retry id --agent shop:__name__", "not an Agent"),
         ("abandon id --agent shop:stranger", "belongs to"),
+        ("abandon id --agent shop:storeless", "another store"),
         ("approve id --state parked", "no --state"),
         ("approve id --tool-call=", "empty"),
         ("--store typo.db", "no file"),
@@ -272,6 +276,7 @@ def test_backs_up_to_a_new_file(each_shop, tmp_path):
 )
 def test_a_mistake_is_one_line_and_changes_nothing(shop, words, message):
     shop.module.stranger = Agent(by_round(), store=shop.place.store())
+    shop.module.storeless = Agent(by_round())
     shop.call("id", APPROVAL)
     before = shop.record("id")
     [line] = shop(*words.split(), code=2).splitlines()
