@@ -7,13 +7,14 @@ import trio
 from attrs import evolve
 
 from .._ledger import history as turns
+from .._ledger.entries import CallEntry
 from .._vocabulary import errors
 from ..stores._protocol import History, Holder, Turn
 from .call import Call
 from .locks import ConversationLock
 from .plan import Plan
 from .recovery import recover_conversation
-from .stored import pauses
+from .stored import Found, pauses, state_of
 
 
 async def open_conversation(call: Call[Any], plan: Plan, conversation: str, window: Any) -> History:
@@ -35,6 +36,25 @@ async def open_conversation(call: Call[Any], plan: Plan, conversation: str, wind
     while not history.is_whole and wanted(history.turns):
         history = await store.history(conversation, last := last * 4)
     return _with_this_trees_turns(call, history, conversation)
+
+
+async def wait_for_earlier(call: Call[Any], plan: Plan, conversation: str) -> None:
+    """Background calls keep their order through a deploy or a retry, though not an approval."""
+    assert call.entry is not None
+    store, ours, waits = plan.store, call.entry.began, pauses()
+    is_earlier = {ours.id: False}
+    with trio.move_on_after(call.limits.wait_timeout):
+        while True:
+            headers = await store.calls(("running", "parked"), conversation=conversation)
+            due = [it.id for it in headers if it.due is not None and state_of(it) != "dead"]
+            unknown = [id for id in due if id not in is_earlier]
+            for stored in await store.load(unknown) if unknown else ():
+                root = Found.of(store, stored).ledger.calls.get(())
+                began = root.began if root else ours
+                is_earlier[stored.header.id] = began.background and began.at < ours.at
+            if not any(map(is_earlier.get, due)):
+                return
+            await trio.sleep(next(waits))
 
 
 async def _lock_in_store(
@@ -71,6 +91,11 @@ async def _lock_in_store(
             )
 
 
+def _pending_turn(call: CallEntry) -> Turn:
+    details = {"ended": "failed" if call.dropped else "committed", "agent": call.agent}
+    return Turn(call.began.token, turns.turn(call), {"open": True, **details})
+
+
 def _with_this_trees_turns(call: Call[Any], history: History, conversation: str) -> History:
     """Without its own turn from when it was parked, and with those that are yet to be stored."""
     ledger, entry = call.log.ledger, call.entry
@@ -85,7 +110,7 @@ def _with_this_trees_turns(call: Call[Any], history: History, conversation: str)
         and it.rounds
     ]
     earlier.sort(key=lambda it: it.rounds[0].asked_at)
-    pending = [Turn(it.began.token, turns.turn(it), {"open": True}) for it in earlier]
+    pending = [*map(_pending_turn, earlier)]
     stored: Sequence[Turn] = [it for it in history.turns if it.id != entry.began.token]
     added = sum(len(turn.messages) for turn in pending)
     return evolve(history, turns=[*stored, *pending], length=history.length + added)

@@ -78,6 +78,8 @@ async def park(log: Log, parked: facts.Parked) -> None:
     await _write(log, journal.store, change, journal, *stored)
     for other in others:
         other.tried = False  # It stays claimed, so that only this process's death undoes it.
+    if inner := log.inner_bindings():
+        attach(journal.store)[1].inner_bindings[journal.id] = inner
 
 
 async def leave_waiting(log: Log, found: CallHeader) -> None:
@@ -204,6 +206,8 @@ def _end_record(
     change.then = "release" if release or state == "committed" else "keep"
     if state not in ("committed", "undone"):
         return
+    if ledger.has_parked:
+        attach(journal.store)[1].inner_bindings.pop(journal.id, None)
     assert change.call is not None
     if not journal.can_resume(ledger):
         change.then = "delete"
@@ -266,7 +270,8 @@ def _turns(
             continue
         id = call.reopened.turn if call.reopened else began.token
         turn = Turn(id, history.turn(call), _details(ledger, call, committed))
-        if ledger.rewinding and not ledger.to_undo(call.key):
+        is_rewound = ledger.rewinding and began.conversation == ledger.root.began.conversation
+        if is_rewound and not ledger.to_undo(call.key):
             drop.append((began.conversation, id))
         elif call.reopened and not call.turn_stored:
             rewrite += [(began.conversation, turn)] if committed else []
@@ -332,7 +337,8 @@ def _record_of_inner(
         if type(it) not in (facts.Remembered, facts.TurnStored)
     ]
     state: CallState = "committed" if committed and not call.dropped else "undone"
-    own.append(facts.Committed(()) if state == "committed" else facts.Stopped(()))
+    stopped = facts.Stopped((), "rewound") if log.ledger.rewinding else facts.Stopped(())
+    own.append(facts.Committed(()) if state == "committed" else stopped)
     if not log.ledger.resolved and log.ledger.to_undo(call.key):
         state, own = "nested", [own[0], facts.Inside((), log.journals[0].id, began.token)]
     header = CallHeader(

@@ -4,10 +4,12 @@ A rewind is a call whose inner calls are the stored ones, and which then fails. 
 like any other call, by recovery too, and its last write drops the turns.
 """
 
+import heapq
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import trio
 from attrs import evolve
 
 from .._ledger import details, facts, history
@@ -27,6 +29,7 @@ from .journal import as_stored
 from .log import Binding
 from .lookup import Lending, Lookup
 from .plan import Plan
+from .settling import values_of
 from .stored import Found, state_of
 
 
@@ -65,7 +68,12 @@ async def rewind(
             standing.extend(_cannot_be_undone(plan, turn, undoable[turn.id]))
         if standing and not force:
             names = ", ".join(dict.fromkeys(it.name for it in standing))
-            raise errors.CannotRewindError(f"what {names} did cannot be taken back", standing)
+            raise errors.CannotRewindError(
+                f"what {names} did cannot be taken back. That takes a compensator within its "
+                "rewind_for, no commit action, and a turn that was not made inside another's; "
+                "force=True leaves it standing",
+                standing,
+            )
         await _begin(call, plan, turns, [*filter(None, undoable.values())], standing, lending)
         call.abort()
 
@@ -79,7 +87,7 @@ async def rewind(
     )
     try:
         await call.run()
-    except errors.CallStoppedError:
+    except (errors.CallStoppedError, trio.Cancelled):
         if call.errors or call.entry is None:
             raise
     runs = sorted(call.log.ledger.runs_under(()), key=lambda run: run.order, reverse=True)
@@ -183,9 +191,10 @@ async def _begin(
             bindings[0, 0, position, *key] = binding
     began = facts.Began((), call.invocation.id, call.invocation.id[:24], agent=plan.name, store=0)
     ledger = Ledger.replay([evolve(began, conversation=call.invocation.conversation)])
-    for position, found in enumerate(undoable):
-        for fact in _adopted(found, position):
-            ledger.apply(fact)
+    # By time, as other turns may have acted while one was parked.
+    adopted = [_adopted(found, position) for position, found in enumerate(undoable)]
+    for fact in heapq.merge(*adopted, key=lambda fact: fact.at):
+        ledger.apply(fact)
     ledger.apply(facts.Rewinding((), tuple([turn.id for turn in turns]), _note(standing)))
     ledger.apply(facts.Stopped((), "rewound"))
     log.ledger, log.bindings, log.stores = ledger, bindings, {0: store}
@@ -205,6 +214,10 @@ async def _begin(
 def _require_code(run: RunEntry, binding: Binding | str) -> None:
     if isinstance(binding, str):
         raise errors.CannotRewindError(binding)
+    try:
+        values_of(run, binding.tool)
+    except errors.FormatError as error:
+        raise errors.CannotRewindError(f"{run.ran_as.name} cannot be undone: {error}") from None
     compensator = binding.tool.compensator
     is_lost = type(binding.invocation.dependencies) is LostDependencies
     if is_lost and compensator is not None and {*compensator.contexts.values()} - {Any}:

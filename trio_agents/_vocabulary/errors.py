@@ -182,7 +182,12 @@ class SlowConsumerError(LimitError):
 
 
 class CompensationError(TrioAgentsError):
-    """The call was stopped, but `effects` stand or are in doubt. The cause is what stopped it."""
+    """The call was stopped, but `effects` stand or are in doubt. The cause is what stopped it.
+
+    `call_id` names its record, as `Agent.retry` and `Calls` take it.
+    """
+
+    call_id: str | None = None
 
     def __init__(self, effects: Sequence[UnsettledEffect]) -> None:
         super().__init__("not everything was undone: " + "; ".join(map(str, effects)))
@@ -199,7 +204,7 @@ class OnCommitError(TrioAgentsError):
         self, result: Result[Any], effects: Sequence[UnsettledEffect], *other: str
     ) -> None:
         super().__init__("the call committed, but " + "; ".join([*map(str, effects), *other]))
-        self.result = result
+        self.result, self.call_id = result, result.call_id
         self.effects = tuple(effects)
 
 
@@ -223,8 +228,8 @@ class CallParkedError(TrioAgentsError):
     """
 
     def __init__(self, call_id: str, tool_calls: Sequence[ToolCall], expires: float) -> None:
-        names = ", ".join(call.name for call in tool_calls)
-        until = f"{names} is decided on" if names else "it is resumed"
+        names = ", ".join(dict.fromkeys(call.name for call in tool_calls))
+        until = f"there is a decision on {names}" if names else "it is resumed"
         super().__init__(f"call {call_id!r} is parked, with its effects standing, until {until}")
         self.call_id = call_id
         self.tool_calls = tuple(tool_calls)
