@@ -119,7 +119,8 @@ class Orders:
             await way(" ".join([order, *wishes]), order, sent)
         assert patience < 600 or not scope.cancelled_caught, f"{order} hangs"
         record = await ta.Calls(self.store).get(order)
-        if record and record.state not in ("committed", "undone"):
+        # A background call that nobody waited for may still be in its commit actions.
+        if record and (scope.cancelled_caught or record.state not in ("committed", "undone")):
             await (await self.runner.attach(order)).stop()
         history = await self.store.read(order)
         results = [it for it in history if isinstance(it, ta.ToolResultMessage)]

@@ -98,6 +98,9 @@ async def one_call(agent, conversation):
     except CompensationError as error:
         named, outcome = {effect.idempotency_key for effect in error.effects}, "CompensationError"
         assert not any(isinstance(effect.error, KeyError) for effect in error.effects)
+        for record in await Calls(agent.store).list("unsettled"):
+            if record.conversation == conversation:  # It would stay on record for ever.
+                await Calls(agent.store).resolve(record.id)
     except (TrioAgentsError, PlannedError) as error:
         outcome = type(error).__name__
     outcomes["committed" if committed else outcome] += 1
