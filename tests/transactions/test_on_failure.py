@@ -218,7 +218,7 @@ async def test_a_sub_agents_error_is_asked_about_once_and_parks_its_work_too(
     store, bank, mode, choice
 ):
     asked = []
-    clerk = Agent(ScriptedModel(charging(5), RateLimitError("busy"), "Paid."), tools=bank.tools)
+    clerk = Agent(ScriptedModel(charging(5), RateLimitError("busy"), "Paid."), tools=[bank.charge])
     tools = [
         Agent(
             by_round(tool_call("clerk", task="Pay"), "Ok."), tools=[clerk.as_tool("clerk")]
