@@ -50,7 +50,7 @@ class Program:
         self.flaky = {name for name in names if random.random() < 0.07}
 
     @classmethod
-    def of(cls, way_in, rounds, *, inner=(), fails=0, steers=False, **traits):
+    def of(cls, way_in, rounds, *, inner=(), inner_fails=0, fails=0, steers=False, **traits):
         """One call, with rounds that are given as the names of tools. `inner` is for sub-agents."""
         self, names = cls(0), set()
 
@@ -62,7 +62,7 @@ class Program:
 
         def name_for(tool):
             return (
-                script(inner)
+                script(inner, inner_fails)
                 if tool in NESTS
                 else None
                 if "transfer" in tool

@@ -10,6 +10,9 @@ WAYS = {
     "keep": lambda: Program.of("events", ["mail charge"], fails=1, on_failure="keep"),
     "park on failure": lambda: Program.of("text", ["mail charge"], fails=1, on_failure="park"),
     "approval inside": lambda: Program.of("run", ["helper"], inner=["charge wire"]),
+    "error inside": lambda: Program.of(
+        "run", ["helper"], inner=["charge"], inner_fails=1, on_failure="park", handles_errors=False
+    ),
     "external tool": lambda: Program.of("events", ["charge ask"]),
     "handoff": lambda: Program.of("run", ["charge", "transfer_to_second", "charge"]),
     "steering": lambda: Program.of("events", ["charge"], steers=True),
