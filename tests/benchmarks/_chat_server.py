@@ -1,7 +1,8 @@
 """A Chat Completions server in a process of its own, scripted by the model's name.
 
 `rounds=2,calls=3,size=10` asks twice for three calls of the request's first tool, each with a text
-of ten characters, and then answers. `hold=1` leaves the answer's stream open. `faults=20` spoils
+of ten characters, and then answers. `tokens=50,pace=20` streams 50 more tokens, one each 20 ms.
+`hold=1` leaves the answer's stream open. `faults=20` spoils
 one reply in twenty. `GET /open` counts held streams, and `GET /closed` gives when each one closed.
 """
 
@@ -45,7 +46,7 @@ def delta(finish=None, **fields):
 
 
 @functools.lru_cache(256)
-def pieces(tool, done, calls, size, stream):
+def pieces(tool, done, calls, size, tokens, stream):
     """The reply to a request that holds `done` tool results."""
     arguments = json.dumps({"task": "x" * size})
     ids, finish = [f"call_{done + at}" for at in range(calls)], "tool_calls" if calls else "stop"
@@ -62,7 +63,7 @@ def pieces(tool, done, calls, size, stream):
         for at in range(0, len(arguments), 100):
             more = {"index": index, "function": {"arguments": arguments[at : at + 100]}}
             parts.append(delta(tool_calls=[more]))
-    parts += [] if calls else [delta(content=word) for word in ANSWER]
+    parts += [] if calls else [delta(content=word) for word in [*ANSWER, *"." * tokens]]
     return [*parts, delta(finish) + event(b"[DONE]") + b"0\r\n\r\n"]
 
 
@@ -96,12 +97,19 @@ class Connection(asyncio.Protocol):
         done = sum(message["role"] == "tool" for message in messages)
         calls *= done < calls * script.get("rounds", 1)
         tool = request["tools"][0]["function"]["name"] if calls else ""
-        parts = pieces(tool, done, calls, script.get("size", 10), bool(request.get("stream")))
+        size, tokens = script.get("size", 10), script.get("tokens", 0)
+        parts = pieces(tool, done, calls, size, tokens, bool(request.get("stream")))
         if script.get("faults") and not chance.randrange(script["faults"]):
             return self.spoil(b"".join(parts))
         if script.get("hold") and not calls:
             self.name, parts = messages[0]["content"], parts[:2]
             held.add(self)
+        if script.get("pace") and not calls:
+            for at, part in enumerate(parts):
+                asyncio.get_running_loop().call_later(
+                    at * script["pace"] / 1000, self.transport.write, part
+                )
+            return
         self.transport.writelines(parts)
 
     def spoil(self, reply):

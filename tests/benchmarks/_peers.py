@@ -17,11 +17,14 @@ class Job:
     image: int = 0
     rounds: int = 1
     depth: int = 0
+    tokens: int = 0
+    pace: int = 0
+    at_once: int = 1
     streamed: bool = False
 
     @property
     def script(self):
-        return f"rounds={self.rounds},size={self.arguments}"
+        return f"rounds={self.rounds},size={self.arguments},tokens={self.tokens},pace={self.pace}"
 
     @property
     def history(self):
@@ -43,9 +46,6 @@ class Job:
         amount = getattr(self, size)
         large = amount if amount >= 10 else amount * 10
         return replace(self, **{size: large // 10}), replace(self, **{size: large})
-
-    def model(self, library, url):
-        """The library's model, where the job is not on Chat Completions."""
 
     def functions(self, library, url):
         """Its tools. In a nested job, the first runs the same job one level down."""
@@ -69,7 +69,7 @@ def our_agent(url, job):
     from trio_agents import Agent, AssistantMessage, Image, Limits, UserMessage
     from trio_agents.providers import OpenAIChat
 
-    model = job.model("trio_agents", url) or OpenAIChat(job.script, base_url=url, api_key="unused")
+    model = OpenAIChat(job.script, base_url=url, api_key="unused")
     agent = Agent(model, tools=job.functions(trio_agents, url), limits=Limits(rounds=999, depth=99))
     kinds = {"user": UserMessage, "assistant": AssistantMessage}
     history = [kinds[message["role"]](message["content"]) for message in job.history]
@@ -98,7 +98,7 @@ def agno(url, job):
     from agno.models.message import Message
     from agno.models.openai import OpenAIChat
 
-    model = job.model("agno", url) or OpenAIChat(id=job.script, base_url=url, api_key="unused")
+    model = OpenAIChat(id=job.script, base_url=url, api_key="unused")
     agent = Agent(model=model, tools=job.functions(agno, url), telemetry=False)
     prompt = [Message(**m) for m in [*job.history, {"role": "user", "content": "go"}]]
     image = Image(content=job.picture, mime_type="image/png", format="png")
@@ -118,9 +118,7 @@ def openai_agents(url, job):
     from agents import Agent, OpenAIChatCompletionsModel, Runner, function_tool
     from openai import AsyncOpenAI
 
-    model = job.model("openai_agents", url) or OpenAIChatCompletionsModel(
-        job.script, AsyncOpenAI(base_url=url, api_key="unused")
-    )
+    model = OpenAIChatCompletionsModel(job.script, AsyncOpenAI(base_url=url, api_key="unused"))
     agent = Agent("a", model=model, tools=[*map(function_tool, job.functions(openai_agents, url))])
     history = job.history
 
@@ -142,9 +140,7 @@ def langchain(url, job):
     from langchain_core.messages import convert_to_messages
     from langchain_openai import ChatOpenAI
 
-    model = job.model("langchain", url) or ChatOpenAI(
-        model=job.script, base_url=url, api_key="unused"
-    )
+    model = ChatOpenAI(model=job.script, base_url=url, api_key="unused")
     agent = create_agent(model, job.functions(langchain, url))
     history = convert_to_messages(job.history)
 
@@ -167,9 +163,7 @@ def pydantic_ai(url, job):
     from pydantic_ai.models.openai import OpenAIChatModel
     from pydantic_ai.providers.openai import OpenAIProvider
 
-    model = job.model("pydantic_ai", url) or OpenAIChatModel(
-        job.script, provider=OpenAIProvider(base_url=url, api_key="unused")
-    )
+    model = OpenAIChatModel(job.script, provider=OpenAIProvider(base_url=url, api_key="unused"))
     agent = Agent(model, tools=job.functions(pydantic_ai, url))
     history = [
         m.ModelRequest([m.UserPromptPart(message["content"])])
