@@ -122,10 +122,11 @@ async def test_paths_that_stay_inside_work(root, files):
 
 
 async def test_hide(root):
-    for name in (".env", "key.PEM", "plain"):
+    for name in (".git", ".env", ".env.local", ".env.example", "key.PEM", "a.sql", "b.sql"):
         (root / name).write_text("marzipan")
-    files = FileTools(root, hide=[".env", "*.pem"])
-    assert await use(files.search_files, text="marzipan") == "plain:1: marzipan"
+    assert await use(FileTools(root).list_files) == ".env.example\na.sql\nb.sql"
+    files = FileTools(root, hide=["*.sql", "*.example", "!.env"])
+    assert await use(files.search_files, text="marzipan") == ".env:1: marzipan"
     await refuse(root, reaching(files, "key.PEM"))
 
 

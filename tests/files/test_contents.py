@@ -58,6 +58,7 @@ async def test_an_accent_is_found_however_it_is_composed(root, files):
 async def test_a_code_page_is_never_guessed_in_silence(root, files):
     (root / "a").write_bytes("\u0434\u0430\n".encode("cp1251"))
     assert "was read as cp1252" in await use(files.read_file, path="a")
+    assert "was searched as cp1252" in await use(files.search_files, text="\u0434")
     assert await use(FileTools(root, code_page="cp1251").read_file, path="a") == "\u0434\u0430\n"
     with pytest.raises(VisibleToolError, match="is in cp1252, which has no '\u4e8c'"):
         await use(files.edit_file, path="a", old="\n", new="\u4e8c")

@@ -21,7 +21,7 @@ def add_file_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="keep files of this name from the model, as .git is; takes patterns such as '*.pem'",
+        help="keep files such as '*.sql' from the model, as .git and .env are; '!.env' shows one",
     )
     parser.add_argument(
         "--code-page", metavar="NAME", help="of files that are not Unicode (default: cp1252)"
@@ -33,12 +33,12 @@ async def chosen_file_tools(args: argparse.Namespace, window: int | None) -> Seq
         if args.hide or args.code_page:
             raise UsageError("--hide and --code-page need --files")
         return []
-    from ..files._tools import HIDDEN, MAX_CHARACTERS, FileTools
+    from ..files._tools import MAX_CHARACTERS, FileTools
 
     fitting = window * _CHARACTERS_FOR_EACH_TOKEN if window else MAX_CHARACTERS
     return await FileTools(
         args.files,
-        hide=[*HIDDEN, *args.hide],
+        hide=args.hide,
         code_page=args.code_page,
         max_characters=min(fitting, MAX_CHARACTERS),
     ).list_tools()

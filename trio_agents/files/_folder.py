@@ -39,13 +39,19 @@ def opened(name: str, flags: int, folder: int | None, mode: int = 0o666) -> Iter
 
 
 class Folder:
-    """`root` has no link in it. A name that matches one of `hide` is out of reach, at any depth."""
+    """`root` has no link in it. A name that matches one of `hide` is out of reach, at any depth.
+
+    As in `.gitignore`, the last pattern that matches decides, and `!` reverses one.
+    """
 
     def __init__(self, root: Path, hide: Sequence[str]) -> None:
         self.root = root
-        patterns = [*hide, TEMPORARY.format("*")]
+        hidden = "(?!)"
+        for pattern in (*hide, TEMPORARY.format("*")):
+            names = translate(pattern.removeprefix("!"))
+            hidden = f"(?!{names})(?:{hidden})" if pattern.startswith("!") else f"{names}|{hidden}"
         # In any case, as `.GIT` is `.git` on some file systems.
-        self._is_hidden = re.compile("|".join(map(translate, patterns)), re.IGNORECASE).match
+        self._is_hidden = re.compile(hidden, re.IGNORECASE).match
 
     def resolve(self, path: str, *, follow: bool = True) -> Names:
         """Unless it is to `follow` it, a link at the end of the path stands for itself."""

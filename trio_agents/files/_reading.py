@@ -95,8 +95,11 @@ class Reader:
             except OSError as error:
                 yield f"[{shown(names)} was not searched: {error.strerror}.]"
                 return
-            for number, excerpt in _occurrences(self.text_of(names, entry).text, wanted):
+            file = self.text_of(names, entry)
+            for number, excerpt in _occurrences(file.text, wanted):
                 yield f"{shown(names)}:{number}: {excerpt}"
+            if not (file.is_unicode or self.code_page or wanted.isascii()):
+                yield f"[{shown(names)} is not Unicode, and was searched as {file.encoding}.]"
             if entry.unread:
                 yield f"[Only the first {self.max_bytes} bytes of {shown(names)} were searched.]"
 

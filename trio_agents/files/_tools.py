@@ -14,6 +14,7 @@ from .._tools.context import ToolContext
 from .._tools.tool import AnyTool, Approval, Tool
 from .._vocabulary.errors import DefinitionError, UnsupportedFeatureError, VisibleToolError
 from .._vocabulary.results import Invocation
+from .._vocabulary.secret_files import SECRET_NAMES
 from ._changes import FileChangedError, from_remembered
 from ._folder import Folder
 from ._locks import RootLocks
@@ -22,7 +23,8 @@ from ._reading import Reader
 
 T = TypeVar("T")
 
-HIDDEN = (".git",)  # A change to its hooks or its settings would run as a program.
+# A change to the hooks or the settings in .git would run as a program.
+_HIDDEN = (".git", *SECRET_NAMES, "!.env.example", "!.env.sample", "!.env.template")
 MAX_CHARACTERS = 50_000
 
 # Not Trio's own limiter, whose threads may all be waiting for the calls that use these tools.
@@ -42,7 +44,8 @@ class FileTools:
         root: A folder that exists. Only tools with the same root undo each other's changes.
         read_only: Offer only the tools that read, list and search.
         approval: That of each tool that changes something.
-        hide: Patterns of names that no tool sees or changes, at any depth.
+        hide: Patterns of names that no tool sees or changes, at any depth, besides `.git` and the
+            usual names of secrets, such as `.env`. One that starts with `!` shows names again.
         prefix: Goes before each tool's name, for an agent that has several folders.
         code_page: The encoding of text that is not Unicode. By default it is Windows-1252, and
             the model is told so.
@@ -57,7 +60,7 @@ class FileTools:
         *,
         read_only: bool = False,
         approval: Approval = False,
-        hide: Iterable[str] = HIDDEN,
+        hide: Iterable[str] = (),
         prefix: str = "",
         code_page: str | None = None,
         max_characters: int = MAX_CHARACTERS,
@@ -69,7 +72,8 @@ class FileTools:
         for name, limit in (("max_characters", max_characters), ("max_bytes", max_bytes)):
             if type(limit) is not int or limit < 1:
                 raise DefinitionError(f"{name} must be a whole number above zero, not {limit!r}")
-        work = _Work(Reader(Folder(self.root, hide), code_page, max_bytes, max_characters))
+        folder = Folder(self.root, [*_HIDDEN, *hide])
+        work = _Work(Reader(folder, code_page, max_bytes, max_characters))
         undo = work.compensator()
 
         def reading(function: Callable[..., Awaitable[str]]) -> Tool[..., Awaitable[str]]:
