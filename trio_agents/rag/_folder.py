@@ -1,15 +1,17 @@
 """Finds the files of a folder that are to be read. Everything here blocks."""
 
 import os
+import re
 import stat
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
+from fnmatch import translate
 from pathlib import Path, PurePosixPath
 
 import trio
 
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.extras import needs_extra
+from .._vocabulary.secret_files import SECRET_NAMES
 from ._keywords import normalised
 from ._reading.formats import kind_of, why_no_reader
 from ._reading.outline import ReadOptions, UnreadableError
@@ -33,10 +35,11 @@ _DEPENDENCY_MARKS = {"pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"}
 _NAMED_DEPENDENCY_MARKS = {"vendor": {"autoload.php", "modules.txt"}, "pods": {"Manifest.lock"}}
 _FILES = {
     "a program generated it": ("*.min.js", "*.min.css", "package-lock.json", "pnpm-lock.yaml"),
-    "its name says that it holds secrets": (
-        *("credentials.json", "client_secret*.json", "service?account*.json"),
-        *("secrets.json", "secrets.toml", "secrets.yaml", "secrets.yml"),
-    ),
+    "its name says that it holds secrets": SECRET_NAMES,
+}
+_FILE_NAMES = {
+    cause: re.compile("|".join(map(translate, patterns)), re.IGNORECASE)
+    for cause, patterns in _FILES.items()
 }
 
 
@@ -104,10 +107,7 @@ class Folder:
             return "it is excluded"
         if is_folder:
             return _FOLDERS.get(name.lower())
-        for cause, patterns in _FILES.items():
-            if any(fnmatchcase(name.lower(), pattern) for pattern in patterns):
-                return cause
-        return None
+        return next((cause for cause, names in _FILE_NAMES.items() if names.match(name)), None)
 
     def _wanted(self, parent: str, names: list[str], *, is_folder: bool) -> list[str]:
         wanted = []

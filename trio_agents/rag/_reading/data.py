@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import Any
 
 from .outline import Outline, Table
+from .secrets import without_quoted_secrets
 from .tables import add_sheet
 from .text import decoded
 
@@ -27,6 +28,19 @@ def _agreement(sample: str, separator: str) -> int:
     return max(widths.values(), default=0)
 
 
+def _warn_of_open_quote(text: str, separator: str, outline: Outline) -> None:
+    """A quotation mark that is not closed makes one cell of the rows after it."""
+    rows = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True, strict=True)
+    while True:
+        first = rows.line_num + 1
+        try:
+            if next(rows, None) is None:
+                return
+        except csv.Error:
+            if rows.line_num > first:
+                return outline.warn(f"a quotation mark on line {first} has joined rows; close it")
+
+
 def read_csv(data: bytes, outline: Outline) -> None:
     text = decoded(data, outline)
     if named := _SEPARATOR_LINE.match(text):
@@ -34,6 +48,8 @@ def read_csv(data: bytes, outline: Outline) -> None:
     else:  # The comma loses a tie, as it may be a decimal comma.
         separator = max("\t;,|", key=lambda each: _agreement(text[:_SAMPLE_CHARACTERS], each))
     rows = [[" ".join(cell.split()) for cell in row] for row in _rows(text, separator)]
+    if len(rows) < text.count("\n"):
+        _warn_of_open_quote(text, separator, outline)
     width = max(map(len, rows), default=0)
     outline.unpack(width * len(rows))
     for row in rows:
@@ -88,7 +104,7 @@ def _values(text: str) -> list[Any]:
 
 
 def read_json(data: bytes, outline: Outline) -> None:
-    text = decoded(data, outline)
+    text = without_quoted_secrets(decoded(data, outline), outline.warn)
     try:
         values = _values(text)
     except ValueError:  # Settings files often have comments.

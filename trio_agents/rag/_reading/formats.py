@@ -17,12 +17,12 @@ class _Format(NamedTuple):
     libraries: str  # Those whose upgrade, or arrival, may change what is read.
 
 
-_TEXT = """
-    .txt .text .rst .adoc .org .tex .log .srt .vtt .ics .vcf .xml .yaml .yml .toml .ini .cfg .conf
-    .bash .bat .c .cc .clj .cmake .cob .cpp .cs .css .cxx .dart .erl .ex .exs .f90 .fs .go .gradle
+_TEXT = ".txt .text .rst .adoc .org .tex .log .srt .vtt .ics .vcf changelog license readme"
+_SETTINGS = ".yaml .yml .toml .ini .cfg .conf .bash .bat .sh .zsh dockerfile makefile"
+_CODE = """
+    .c .cc .clj .cmake .cob .cpp .cs .css .cxx .dart .erl .ex .exs .f90 .fs .go .gradle
     .graphql .groovy .h .hpp .hs .java .jl .js .jsx .kt .lua .m .mjs .php .pl .proto .ps1 .py .pyi
-    .r .rb .rs .sas .scala .scss .sh .sol .sql .svelte .swift .tf .ts .tsx .vb .vue .zig .zsh
-    changelog dockerfile license makefile readme
+    .r .rb .rs .sas .scala .scss .sol .sql .svelte .swift .tf .ts .tsx .vb .vue .xml .zig
 """
 _OFFICE = ".docx .docm .dotx .odt .rtf .pptx .pptm .ppsx .xlsx .xlsm .xls .ods"
 PICTURES = (".jpeg", ".jpg", ".png", ".tif", ".tiff")
@@ -30,6 +30,8 @@ _FORMATS = {
     kind: _Format(*reader)
     for kinds, *reader in [
         (_TEXT, "text", "read_text", "chardet"),
+        (_SETTINGS, "text", "read_settings", "chardet"),
+        (_CODE, "text", "read_code", "chardet"),
         (".md .markdown .mdx", "markdown", "read_markdown", "chardet markdown-it-py"),
         (".csv .tsv", "data", "read_csv", "chardet"),
         (".json .jsonl .ndjson", "data", "read_json", "chardet"),

@@ -1,4 +1,4 @@
-"""Markdown, from a file or from a user's reader. Its text stays as it was written."""
+"""Markdown, from a file or from a user's reader. What a page would show stays as written."""
 
 import re
 
@@ -11,6 +11,26 @@ with needs_extra("rag"):
 
 _FRONT_MATTER = re.compile(r"---\n(\w+:.*?\n)---\n", re.DOTALL)
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
+_UNSEEN = re.compile(
+    r"""
+    (?P<code>(?<!`)(`++)[^`]++\2)
+    | <!--(?:(?!<!--|-->).)*+-->
+    | (?<![~\\])~~(?!\s)(?:[^~\n]|\n(?!\n))++(?<!\s)~~(?!~)
+    """,
+    re.VERBOSE | re.DOTALL,
+)
+
+
+def _shown(text: str) -> str:
+    """Without comments and struck text, which are only themselves in code."""
+    if "<!--" not in text and "~~" not in text:
+        return text
+    lines = text.split("\n")
+    for token in reversed(MarkdownIt().disable("inline").parse(text)):
+        if token.type in ("inline", "html_block") and token.map:
+            block = slice(*token.map)
+            lines[block] = [_UNSEEN.sub(r"\g<code>", "\n".join(lines[block]))]
+    return "\n".join(lines)
 
 
 def _cells(line: str) -> list[str]:
@@ -27,6 +47,7 @@ def _add(text: str, outline: Outline) -> None:
     if front := _FRONT_MATTER.match(text):  # CommonMark would take it for a heading.
         outline.text(front[1])
         text = text[front.end() :]
+    text = _shown(text)
     lines, start = text.split("\n"), 0
     tokens = MarkdownIt().enable("table").disable("inline").parse(text)
     for position, token in enumerate(tokens):

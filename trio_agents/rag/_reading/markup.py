@@ -207,6 +207,7 @@ _AMENDMENTS: list[tuple[str, bytes, Callable[[Any, Parts, Outline], None]]] = [
     (r"xl/worksheets/[^/]+\.xml", b"", _amend_sheet),
     (r"content\.xml", b"", _amend_open_document),
 ]
+_SLIDE_NAME = re.compile(r"(ppt/slides)/([^/]+\.xml)")
 _SLIDE = "http://schemas.openxmlformats.org/officeDocument/2006/relationships/slide"
 _LINKS = b'<Relationships xmlns="http://schemas.openxmlformats.org/package/2006/relationships"/>'
 
@@ -214,14 +215,28 @@ _LINKS = b'<Relationships xmlns="http://schemas.openxmlformats.org/package/2006/
 def _slides_linked_to_themselves(parts: Parts, outline: Outline) -> Iterator[tuple[str, bytes]]:
     """The converter marks where a slide starts only if a link leads there."""
     for name in parts:
-        if slide := re.fullmatch(r"(ppt/slides)/([^/]+\.xml)", name):
+        if slide := _SLIDE_NAME.fullmatch(name):
             links = f"{slide[1]}/_rels/{slide[2]}.rels"
             root = _tree(parts.get(links, _LINKS), outline)
             etree.SubElement(root, root.tag[:-1], Id="self", Type=_SLIDE, Target=slide[2])
             yield links, etree.tostring(root)
 
 
+def _empty_hidden_slides(parts: Parts, outline: Outline) -> None:
+    """They stay, so that the others keep their numbers. Their links lead to their notes."""
+    for name, data in list(parts.items()):
+        if (slide := _SLIDE_NAME.fullmatch(name)) and b"show=" in data:
+            root = _tree(data, outline)
+            if root.get("show") in _OFF:
+                outline.warn("its hidden slides were left out")
+                for shapes in root.findall("{*}cSld/{*}spTree"):
+                    shapes.clear()
+                parts[name] = etree.tostring(root)
+                parts.pop(f"{slide[1]}/_rels/{slide[2]}.rels", None)
+
+
 def amend_package(parts: Parts, outline: Outline) -> None:
+    _empty_hidden_slides(parts, outline)
     parts.update(dict(_slides_linked_to_themselves(parts, outline)))
     for name, data in parts.items():
         for pattern, sign, amend in _AMENDMENTS:

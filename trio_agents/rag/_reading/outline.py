@@ -8,6 +8,7 @@ import trio
 from attrs import Factory, define, frozen
 
 from ..._vocabulary.errors import TrioAgentsError
+from .secrets import without_keys
 
 Reader: TypeAlias = Callable[[bytes], str | Iterable[str]]
 
@@ -100,7 +101,7 @@ class Outline:
             self._unused = True
 
     def text(self, text: str) -> None:
-        if text := levelled(text).strip():
+        if text := without_keys(levelled(text), self.warn).strip():
             self._add(text, len(text))
 
     def table(self, table: Table) -> None:

@@ -5,6 +5,7 @@ import re
 
 from ..._vocabulary.extras import needs_extra
 from .outline import Outline, UnreadableError
+from .secrets import without_quoted_secrets, without_secret_settings
 
 with needs_extra("rag"):
     import chardet
@@ -36,3 +37,11 @@ def decoded(data: bytes, outline: Outline, declared: str | None = None) -> str:
 
 def read_text(data: bytes, outline: Outline) -> None:
     outline.text(decoded(data, outline))
+
+
+def read_code(data: bytes, outline: Outline) -> None:
+    outline.text(without_quoted_secrets(decoded(data, outline), outline.warn))
+
+
+def read_settings(data: bytes, outline: Outline) -> None:
+    outline.text(without_secret_settings(decoded(data, outline), outline.warn))
