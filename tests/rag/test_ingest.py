@@ -162,6 +162,26 @@ async def test_a_tenant_cannot_replace_anothers_documents_by_accident(folder, in
     assert sorted(texts(await everything(index))) == ["acme's", "loose"]
 
 
+async def test_a_folder_that_has_moved_leaves_no_old_text(folder, index, tmp_path):
+    files = {"a.txt": "one", "b.txt": "two", "c.txt": "old"}
+    await rag.ingest(filled(folder, files), index)
+    assert not (await rag.ingest(filled(tmp_path / "copy", files), index)).moved_from
+    await rag.ingest(theirs := filled(tmp_path / "theirs", files), index, metadata={"tenant": "t"})
+    theirs.rename(tmp_path / "unmounted")
+    report = await rag.ingest(filled(folder.rename(tmp_path / "new"), {"c.txt": "new"}), index)
+    assert report.moved_from == [str(folder.resolve())]
+    left = [os.path.basename(name) for name in await index.collections()]
+    assert left == ["copy", "new", "theirs"]
+
+
+async def test_a_retriever_with_no_filter_gives_no_tenants_passages(folder, index):
+    await rag.ingest(filled(folder, {"a.txt": "ours"}), index, metadata={"tenant": "acme"})
+    for retriever in (index, index.retriever(top=2)):
+        with pytest.raises(UsageError, match="needs a filter"):
+            await rag.Retrieval([retriever])("ours")
+    assert texts(await rag.Retrieval([index.retriever(where={})])("ours")) == ["ours"]
+
+
 def test_the_command_names_a_folder_that_has_moved_and_removes_it(folder, monkeypatch, capsys):
     def run(path, *options):
         parser = argparse.ArgumentParser()
@@ -173,7 +193,8 @@ def test_the_command_names_a_folder_that_has_moved_and_removes_it(folder, monkey
     monkeypatch.setenv("HF_HUB_VERBOSITY", "error")
     db, moved = folder.with_name("kb.db"), folder.with_name("moved")
     assert "--remove" not in run(filled(folder, {"a.txt": "one"})).err
-    assert f"holds {folder.resolve()}, which is not there" in run(folder.rename(moved)).err
+    filled(folder.rename(moved), {"a.txt": "changed past knowing"})
+    assert f"holds {folder.resolve()}, which is not there" in run(moved).err
     assert run(folder, "--remove").out == "1 removed\n"
     with pytest.raises(UsageError, match=r"its folders are: .*moved"):
         run(folder, "--remove")

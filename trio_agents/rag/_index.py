@@ -315,7 +315,7 @@ class Index(ABC):
         return unit_vectors([await own(text)] if own else await self.embedder.embed([text]), 1)[0]
 
     async def __call__(self, query: str, /) -> list[Content]:
-        return await self.search(query)
+        return list(await self.retriever()(as_query(query)))
 
     def retriever(
         self,
@@ -324,14 +324,24 @@ class Index(ABC):
         where: Filter | Callable[[Invocation], Filter | Awaitable[Filter]] | None = None,
         mode: Mode = "hybrid",
     ) -> Retriever:
-        """`search` with these options. `where` may be a function of the call's invocation."""
+        """`search` with these options. `where` may be a function of the call's invocation.
+
+        With no `where`, it raises `UsageError` if it finds a passage that has a tenant.
+        """
         _check_search(top, mode)
         if not callable(where):
             conditions_of(where)
 
         async def search_index(query: Query, /) -> list[Content]:
             chosen = await _filter_for(query, where) if callable(where) else where
-            return await self.search(query, top=top, where=chosen, mode=mode)
+            found = await self.search(query, top=top, where=chosen, mode=mode)
+            key = self._tenant_key
+            if where is None and any(tenants_of(it.metadata, key) != {None} for it in found):
+                raise UsageError(
+                    f"{self!r} holds tenants' passages, so its retriever needs a filter: "
+                    f"index.retriever(where={{{key!r}: ...}}), or where={{}} for those of all"
+                )
+            return found
 
         return search_index
 

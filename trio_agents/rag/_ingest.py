@@ -38,7 +38,8 @@ class IngestReport:
     `skipped` gives the cause for each file that could not be read, and `warnings` for each that
     was read in part, or by a guess. `ignored` files are of other types. `unread` gives the cause
     for these, and for every other file or folder that was not read.
-    Of `total` files, `done` are dealt with.
+    Of `total` files, `done` are dealt with. `moved_from` has the folder's earlier paths, whose
+    passages this run has removed.
     """
 
     total: int = 0
@@ -52,6 +53,7 @@ class IngestReport:
     skipped: dict[str, str] = Factory(dict)
     warnings: dict[str, str] = Factory(dict)
     unread: dict[str, str] = Factory(dict)
+    moved_from: list[str] = Factory(list)
 
 
 @frozen
@@ -208,10 +210,40 @@ async def ingest(
     # Last, so that a file that has only moved finds its vectors still there.
     report.removed = sorted(path for path in stored if source.has_lost(path))
     await index._replace(name, [Document(path, "", []) for path in report.removed])
+    if collection is None and report.added:
+        report.moved_from = await _remove_earlier_paths(index, name)
     report.added.sort()
     report.updated.sort()
     report.unchanged.sort()
     return report
+
+
+def missing_folders(collections: Iterable[str]) -> list[str]:
+    """It blocks. A folder that only cannot be looked at is not missing."""
+    missing = []
+    for name in filter(os.path.isabs, collections):
+        try:
+            os.stat(name)
+        except FileNotFoundError:
+            missing.append(name)
+        except OSError:
+            continue
+    return missing
+
+
+async def _remove_earlier_paths(index: Index, name: str) -> list[str]:
+    """A folder has moved here if it is gone, and most of its files are here, unchanged.
+
+    A version covers the metadata too, so another tenant's copy is never taken for it.
+    """
+    earlier, here = [], await index._versions(name)
+    for other in await trio.to_thread.run_sync(missing_folders, await index.collections()):
+        there = await index._versions(other)
+        same = sum(bool(version) and here.get(path) == version for path, version in there.items())
+        if other != name and same * 2 > len(there):
+            await index.delete_collection(other)
+            earlier.append(other)
+    return earlier
 
 
 def _record(report: IngestReport, read: _Read, known: bool) -> None:

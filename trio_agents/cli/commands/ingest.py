@@ -5,7 +5,6 @@ If a file cannot be read, it is named, the rest go on, and the exit code is 1.
 """
 
 import argparse
-import errno
 import os
 import sys
 
@@ -55,11 +54,12 @@ async def _remove(args: argparse.Namespace, name: str) -> int:
 
 
 def _note_missing_folders(collections: list[str]) -> None:
-    """A folder that has moved is indexed as a new one, and its old passages are still found."""
-    for name in collections:
-        if os.path.isabs(name) and not os.path.exists(name):
-            note = f"The index also holds {name}, which is not there. If it has moved or is gone,"
-            print(one_line(f"{note} run ingest on that path with --remove."), file=sys.stderr)
+    """Their passages are still found."""
+    from ...rag._ingest import missing_folders
+
+    for name in missing_folders(collections):
+        note = f"The index also holds {name}, which is not there. If it has moved or is gone,"
+        print(one_line(f"{note} run ingest on that path with --remove."), file=sys.stderr)
 
 
 async def _ingest(args: argparse.Namespace) -> "rag.IngestReport":
@@ -99,8 +99,11 @@ def run(args: argparse.Namespace) -> int:
         print(f"{run_async(_remove, args, name)} removed")
         return 0
     if not os.path.isdir(os.path.expanduser(args.folder)):  # Before an empty index is made.
-        raise NotADirectoryError(errno.ENOTDIR, "There is no such folder", args.folder)
+        hint = "; for one file, name its folder and --include it" * os.path.isfile(args.folder)
+        raise NotADirectoryError(f"there is no such folder: {args.folder}{hint}")
     report = run_async(_ingest, args)
+    for earlier in report.moved_from:
+        print(one_line(f"It has moved from {earlier}, which is now removed."), file=sys.stderr)
     for label, causes in (("Skipped", report.skipped), ("Note on", report.warnings)):
         for path, cause in sorted(causes.items()):
             print(one_line(f"{label} {path}: {cause}"), file=sys.stderr)
