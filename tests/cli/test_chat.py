@@ -72,8 +72,14 @@ def test_documents_reach_the_model_and_are_named(chat, monkeypatch, tmp_path, ca
     notes.write_text("The wifi password is marzipan.")
     assert chat("--db", index, "wifi")[0] == 1
     assert main(["ingest", str(notes.parent), "--db", index]) == 0
-    code, out, err = chat("--db", index, "What is the wifi password?")
-    assert code == 0 and "marzipan" in out and "source" in err and "notes.txt" in err
+    code, out, _ = chat("--db", index, "What is the wifi password?")
+    assert code == 0 and "marzipan" in out
+    assert chat("--db", index, "--where", "team=none", "wifi")[:2] == (1, "")
+    monkeypatch.setattr(_models, "_echo", lambda _: "Yes [1] [7].")
+    assert chat("--db", index, "wifi")[2].split("    source  ")[1:] == [
+        "[1] notes.txt\n",
+        "[7] (there is no such passage)\n",
+    ]
     monkeypatch.setattr(_models, "_echo", lambda _: ["ok", Usage(9, 1, cost=0.5), Finish()])
     assert main(["ask", "wifi", "--db", index, "--model", "scripted"]) == 0
     assert capsys.readouterr().err.endswith("cost  $0.5000 for 9 tokens in and 1 out\n")

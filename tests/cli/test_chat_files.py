@@ -65,7 +65,16 @@ def test_undo_in_a_later_run_and_only_for_the_same_folder(chat, root, before, sa
 
 
 def test_with_no_files_a_piped_undo_is_only_text(chat):
-    assert chat(piped=b"one\n/undo\n")[1].endswith("heard ['one', '/undo']\n")
+    _, out, err = chat(piped=b"one\n/undo\n")
+    assert out.endswith("heard ['one', '/undo']\n") and "only text" in err
+
+
+def test_an_undo_that_cannot_be_done_fails_and_never_goes_to_the_model(chat, root, before, saved):
+    chat(*saved, "file:delete:a")
+    assert chat(*saved[2:], "/undo")[:2] == (1, "")
+    assert chat(*saved, piped=b"/undo 2\n")[:2] == (2, "")
+    assert chat(*saved, piped=b"/Undo\n")[:2] == (0, "")
+    assert snapshot(root) == before
 
 
 def test_a_turn_from_another_terminal_is_not_undone_unseen(chat, root, saved):
@@ -152,10 +161,10 @@ def test_the_next_run_undoes_a_killed_turn(chat, root, before, saved):
 
 
 def test_hide_and_code_page(chat, root):
-    (root / ".env").write_text("KEY=1")
+    (root / "pay").write_text("1")
     (root / "ru").write_bytes("\u0434\u0430".encode("cp1251"))
-    options = "--files", str(root), "--hide", ".env", "--code-page", "cp1251"
-    out = chat(*options, piped=b"file:read:.env\nfile:write:.git/x:1\nfile:read:ru\n")[1]
+    options = "--files", str(root), "--hide", "pay", "--code-page", "cp1251"
+    out = chat(*options, piped=b"file:read:pay\nfile:write:.git/x:1\nfile:read:ru\n")[1]
     assert out.count("is hidden") == 2 and out.endswith("told \u0434\u0430\n")
 
 

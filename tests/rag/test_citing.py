@@ -135,7 +135,8 @@ def test_the_commands_set_and_filter_by_metadata(command, tmp_path):
     ):
         out = command("search", "word", *(f"--where={each}" for each in conditions))
         assert sorted(re.findall(r"(\w)\.txt", out)) == list(expected), conditions
-    for wrong in ("team", "team=", "year>2024"):
+    assert "no passage has" in command("ask", "word", "--where", "team=X", code=1)
+    for wrong in ("team", "team=", "year>2024", "team!=x"):
         assert "takes KEY=VALUE" in command("search", "word", "--where", wrong, code=2)
 
 

@@ -6,7 +6,7 @@ import math
 import signal
 import sys
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import TextIO
@@ -26,6 +26,7 @@ from .. import (
     events,
     outcome_of,
 )
+from ._citations import citations
 from ._failures import INTERRUPTED, NOT_APPROVED, NOT_COMPLETED, NOT_UNDONE, report
 from ._rewinding import Rewinder
 from ._transcript import Transcript, written
@@ -34,7 +35,6 @@ _HELP = (
     "Ctrl-C stops an answer. /undo takes back the last turn. /clear forgets the conversation.\n"
     "/exit or Ctrl-D leaves."
 )
-_UNDO = ("/undo", "/undo force")
 _LINES_AHEAD = 1000
 
 
@@ -48,7 +48,13 @@ def _own_stdin() -> TextIO:
 
 
 class Chat:
-    """Answers go to stdout, and all else to stderr. With a `prompt` there is one turn."""
+    """Answers go to stdout, and all else to stderr. With a `prompt` there is one turn.
+
+    Attributes:
+        folders: The names by which an index's folders are cited, or `None` with no index.
+    """
+
+    folders: Mapping[str, str] | None = None
 
     def __init__(
         self,
@@ -136,9 +142,12 @@ class Chat:
         """Piped text is data: a line of it must not be able to delete a saved conversation.
 
         With `--files` it directs the changes to a folder anyway, so it may also take them back.
+        So may the prompt, which is not piped.
         """
-        words = " ".join(line.split()) if line.lstrip().startswith("/") else None
-        return words if self._interactive or (self._has_files and words in _UNDO) else None
+        words = " ".join(line.lower().split()) if line.lstrip().startswith("/") else ""
+        may_undo = self._has_files or self._prompt is not None
+        is_undo = words.partition(" ")[0] == "/undo"
+        return words if words and (self._interactive or (may_undo and is_undo)) else None
 
     async def _answer(self, agent: Agent, rewinder: Rewinder, line: str) -> None:
         match command := self._command(line):
@@ -152,9 +161,11 @@ class Chat:
                     await rewinder.undo(force=command != "/undo")
                 except TrioAgentsError as error:
                     self._report(error)
-            case str() if command.lower().startswith("/undo"):
-                _say("Type /undo, or /undo force. The model cannot take a turn back.\n")
+            case str() if command.startswith("/undo"):
+                self._report(UsageError("Type /undo, or /undo force."))
             case _ if line.strip():
+                if line.split()[0] == "/undo":
+                    self._transcript.note("undo", "is only text in a pipe, without --files")
                 await self._turn(agent, line.strip())
                 if self._prompt is None:
                     await rewinder.catch_up()
@@ -175,6 +186,9 @@ class Chat:
             self._transcript.end_line()
             if not stream.committed:
                 self._transcript.note_what_is_left(stream.messages, self._read_only)
+        if stream.committed and self.folders is not None:
+            for line in citations(stream.result, self.folders) or ["the answer cites no passage"]:
+                self._transcript.note("source", line)
         ended = stream.result if stream.committed else failure and outcome_of(failure)
         self._transcript.note_cost(ended.usage if ended else usage)
         if failure is not None:

@@ -9,7 +9,6 @@ from typing import Any, TextIO
 from .._vocabulary import events
 from .._vocabulary.messages import AssistantMessage, Message, ToolCall, ToolResultMessage
 from .._vocabulary.requests import Usage
-from ..rag._injection import short_names
 from ._terminal import EscapeFilter, dollars, one_line, rows_taken, spelled_out
 
 _COLOURS = {"run": 36, "done": 32, "failed": 31, "stop": 33, "undone": 35}
@@ -73,12 +72,6 @@ class Transcript:
             case events.ToolCompensated(call):
                 self._undone.add(call.id)
                 self.note_call("undone", call)
-            case events.RetrievedContents(contents):
-                files = [(c.source, str(c.metadata.get("collection", ""))) for c in contents]
-                folders = short_names([folder for _, folder in files])
-                for source, folder in dict.fromkeys(file for file in files if file[0]):
-                    where = f" (in {folders[folder]})" if folder in folders else ""
-                    self.note("source", one_line(f"{source}{where}"))
             case events.IntermediateResponse() | events.FinalResponse():
                 self.end_line()
 

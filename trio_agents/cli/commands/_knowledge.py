@@ -4,18 +4,17 @@ import argparse
 import json
 import os
 import re
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 from ... import rag
 from ..._vocabulary.errors import StoreError, UsageError
 from ...rag._injection import short_names
-from .._terminal import one_line
 
 _CANDIDATES = 20
 _NO_BUDGET = 10**9  # So that --top alone says how many passages there are.
-_CONDITION = re.compile(r"([^<>=]+)([<>]?=)(.*)", re.DOTALL)
+_CONDITION = re.compile(r"([^<>=!]+)([<>]?=)(.*)", re.DOTALL)
 
 
 def add_index_arguments(
@@ -142,17 +141,15 @@ def chosen_retrieval(args: argparse.Namespace, index: "rag.Index") -> rag.Retrie
     return rag.Retrieval([retriever], fuse=_as_found, rerank=rerank, max_tokens=_NO_BUDGET)
 
 
+async def require_passages(index: "rag.Index", where: "rag.Filter") -> None:
+    """A model that got none would answer all the same."""
+    if not await index.count(where=where):
+        raise StoreError(
+            "no passage has the metadata that --where asks for; letter case counts"
+            if where
+            else "the index is empty; trio-agents ingest fills it"
+        )
+
+
 async def folder_names(index: "rag.Index") -> dict[str, str]:
     return short_names(await index.collections())
-
-
-def citation(number: int, content: rag.Content, folders: Mapping[str, str]) -> str:
-    """Where a passage is from. Its folder is named if the index holds several."""
-    metadata, place = content.metadata, str(content.source or content.id)
-    if folder := folders.get(str(metadata.get("collection"))):
-        place += f" (in {folder})"
-    for key in ("attachment", "page", "sheet", "slide"):
-        place += f", {key} {metadata[key]}" if key in metadata else ""
-    if (heading := metadata.get("heading")) and heading != metadata.get("sheet"):
-        place += f": {heading}"
-    return one_line(f"[{number}] {place}")

@@ -4,13 +4,20 @@ import argparse
 import sys
 
 from ..._front.agent import Agent
-from ..._vocabulary.errors import StoreError
 from ..._vocabulary.requests import ModelSettings
+from .._citations import citations
 from .._models import add_model_arguments, chosen_model
 from .._running import run_async
 from .._terminal import EscapeFilter
 from .._transcript import Transcript
-from ._knowledge import add_search_arguments, chosen_index, chosen_retrieval, citation, folder_names
+from ._knowledge import (
+    add_search_arguments,
+    chosen_filter,
+    chosen_index,
+    chosen_retrieval,
+    folder_names,
+    require_passages,
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,8 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 async def _ask(args: argparse.Namespace) -> None:
     async with chosen_index(args, create=False) as index:
         retrieval = chosen_retrieval(args, index)
-        if not await index.count():
-            raise StoreError("the index is empty; trio-agents ingest fills it")
+        await require_passages(index, chosen_filter(args))
         folders = await folder_names(index)
         async with chosen_model(args) as model:
             agent = Agent(model, retrieval=retrieval)
@@ -35,10 +41,8 @@ async def _ask(args: argparse.Namespace) -> None:
                 finally:
                     print()
     result = pieces.result
-    lines = {number: citation(number, each, folders) for number, each in result.cited.items()}
-    lines |= {number: f"[{number}] (there is no such passage)" for number in result.miscited}
-    if lines:
-        print("\nSources:", *(lines[number] for number in sorted(lines)), sep="\n")
+    if lines := citations(result, folders):
+        print("\nSources:", *lines, sep="\n")
     if not result.sources:
         print("\nNo passage was found, so this answer has no sources.")
     elif not result.cited:

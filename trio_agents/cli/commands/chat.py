@@ -17,7 +17,14 @@ from .._file_options import add_file_arguments, chosen_file_tools
 from .._mcp_options import add_mcp_arguments, chosen_servers
 from .._models import add_model_arguments, chosen_model, is_local
 from .._running import run_async
-from ._knowledge import add_filter_argument, add_index_arguments, chosen_filter, chosen_index
+from ._knowledge import (
+    add_filter_argument,
+    add_index_arguments,
+    chosen_filter,
+    chosen_index,
+    folder_names,
+    require_passages,
+)
 
 # Half the local model's context. Tools and the answer need the rest.
 LOCAL_WINDOW = 4000
@@ -87,7 +94,9 @@ async def _chat(args: argparse.Namespace) -> int:
         retrieval = None
         if args.db is not None:
             index = await stack.enter_async_context(chosen_index(args, create=False))
-            retriever = index.retriever(where=chosen_filter(args))
+            await require_passages(index, where := chosen_filter(args))
+            chat.folders = await folder_names(index)
+            retriever = index.retriever(where=where)
             retrieval = rag.Retrieval([retriever], transform=rag.follow_up, top=10)
         agent = Agent(
             await stack.enter_async_context(chosen_model(args)),

@@ -4,9 +4,10 @@ import argparse
 import sys
 import textwrap
 
+from .._citations import citation
 from .._running import run_async
 from .._terminal import strip_escapes
-from ._knowledge import add_search_arguments, chosen_index, chosen_retrieval, citation, folder_names
+from ._knowledge import add_search_arguments, chosen_index, chosen_retrieval, folder_names
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,7 +23,7 @@ async def _search(args: argparse.Namespace) -> None:
         text = textwrap.indent(strip_escapes(content.text), "    ")
         print(f"{citation(number, content, folders)}\n{text}\n")
     if not contents:
-        print("Nothing was found.", file=sys.stderr)
+        print(f"Nothing was found{' that matches --where' * bool(args.where)}.", file=sys.stderr)
 
 
 def run(args: argparse.Namespace) -> int:
