@@ -41,6 +41,7 @@ class Round:
     _idle: trio.Event | None = None
     _active = 0
     _holds_back = False
+    _is_sequential = False
 
     def __init__(
         self,
@@ -284,16 +285,22 @@ class Round:
 
     # Its tools.
 
+    def _concurrency(self, run: RunEntry) -> int | None:
+        """From a `sequential` tool on, the round's tools run one at a time."""
+        tool = self._toolbox.by_name.get(run.request.name)
+        self._is_sequential |= tool is not None and tool.sequential
+        return 1 if self._is_sequential else self._call.limits.tool_concurrency
+
     def _is_safe_early(self, run: RunEntry) -> bool:
         tool = self._toolbox.by_name.get(run.request.name)
-        in_turn = self._call.limits.tool_concurrency != 1 or len(self._launched) == run.key[-1]
+        in_turn = self._concurrency(run) != 1 or len(self._launched) == run.key[-1]
         safe = tool is not None and (self._plan.eager_tools or tool.read_only or tool.compensator)
         # After a crash, the next agent would not know what else this one was about to ask for.
         return bool(in_turn and safe) and not is_transfer(run.request.name)
 
     def _launch(self, run: RunEntry) -> None:
         self._launched.add(run.key[-1])
-        limit = self._call.limits.tool_concurrency
+        limit = self._concurrency(run)
         if limit is not None and self._active >= limit:
             return self._queue.append(run)
         self._active += 1
@@ -304,12 +311,12 @@ class Round:
         while True:
             await ToolRun(self._call, self._plan, self._toolbox, run, self._lender).run()
             self._call.park_if_idle()
-            if self._call.limits.tool_concurrency == 1 and not _is_done(run):
+            if self._concurrency(run) == 1 and not _is_done(run):
                 self._queue.clear()  # They run strictly in order, so they wait with it.
                 self._may_start_early, self._holds_back = False, True
             if self._queue:
                 await trio.lowlevel.checkpoint()
-            if not self._queue:
+            if not self._queue or (self._is_sequential and self._active > 1):
                 break
             run = self._queue.pop(0)
         self._active -= 1

@@ -81,6 +81,7 @@ class ToolOptions(TypedDict, total=False):
         timeout: Seconds from its start.
         approval: `True`, or a predicate on the dict of converted arguments, which may also take
             a `ToolContext`.
+        sequential: It waits for the earlier tools of its round, and later ones run one at a time.
         ends_call: Its result is the call's output.
         external: Its body never runs. The call parks until it is given the result.
     """
@@ -90,6 +91,7 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     timeout: float | None
     approval: Approval
+    sequential: bool
     ends_call: bool
     external: bool
 
@@ -122,6 +124,7 @@ class Tool(Generic[P, R_co, D_contra]):
         idempotent: bool = False,
         timeout: float | None = None,
         approval: Approval = False,
+        sequential: bool = False,
         ends_call: bool = False,
         external: bool = False,
         _schema: Mapping[str, Any] | None = None,
@@ -146,7 +149,7 @@ class Tool(Generic[P, R_co, D_contra]):
             self._contexts[CONTEXT_KEYWORD] = Any
         self.is_async = is_async(self.function)
         self.read_only, self.idempotent, self.timeout = read_only, idempotent, timeout
-        self.ends_call, self.external = ends_call, external
+        self.sequential, self.ends_call, self.external = sequential, ends_call, external
         self.approval = approval
         self._approval_contexts = (
             approval_contexts(approval, self.name) if callable(approval) else {}

@@ -80,7 +80,7 @@ class FileTools:
             return Tool(function, prefix + function.__name__, read_only=True)
 
         def changing(function: Callable[..., Awaitable[str]]) -> Tool[..., Awaitable[str]]:
-            tool = Tool(function, prefix + function.__name__, approval=approval)
+            tool = Tool(function, prefix + function.__name__, approval=approval, sequential=True)
             # Not `idempotent`, which would go on retrying on a file that someone else has changed.
             tool.compensate(undo, when_unknown=True, rewind_for=rewind_for)
             return tool
