@@ -52,14 +52,7 @@ def _one_of(choices: Sequence[object]) -> Converter:
 def _message(kinds: tuple[type, ...]) -> Converter:
     check = _checked(kinds).load
 
-    def load(data: Any) -> Any:
-        message = check(message_from_stored(data))
-        for call in getattr(message, "tool_calls", ()):
-            if not (isinstance(call.id, str) and isinstance(call.name, str)):
-                raise TypeError("a tool call's name or id is not text")
-        return message
-
-    return Converter(message_to_stored, load)
+    return Converter(message_to_stored, lambda data: check(message_from_stored(data)))
 
 
 def _tool_call() -> Converter:
