@@ -180,6 +180,7 @@ def text(data):
         within_limits = len(whole) < 4300 and whole.count("[") + whole.count("{") < 200
         if within_limits and whole.startswith(("{", "[")):
             expected = json.loads(whole, parse_constant=int)
+            json.dumps(expected, allow_nan=False)  # A number too large for a float is past a limit.
             assert value == expected, "the last partial value is not the whole"
     calls = CallParser(has_tools=True, json_answer=len(data) % 2)
     deltas = [delta for part in parts for delta in calls.feed(part)] + calls.end()
