@@ -219,6 +219,12 @@ async def _():
     assert report.added == ["5.eml"] and "nested too deeply" in report.warnings["6.eml"]
 
 
+@row("A cell of an ingested CSV file")
+async def _():
+    report = await ingested({f"{n}.csv": b"a,b\n1," + b"x" * n for n in (131_072, 131_073)})
+    assert (report.added, [*report.skipped]) == (["131072.csv"], ["131073.csv"])
+
+
 @row("A PDF page")
 async def _():
     lines = "".join(f"0 -1 Td({number:010000})Tj " for number in range(101))
