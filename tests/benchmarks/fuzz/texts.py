@@ -2,6 +2,7 @@
 
 import enum
 import json
+import math
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, datetime, time, timedelta
@@ -165,6 +166,12 @@ def some_habits():
         yield json.dumps(value).encode()
 
 
+def finite(text):
+    if math.isinf(number := float(text)):
+        raise ValueError("it is too large for a float")
+    return number
+
+
 def last_partial_value(parts):
     parser = PartialJSON()
     values = [*map(parser.feed, parts), parser.flush()]
@@ -179,8 +186,7 @@ def text(data):
     with suppress(ValueError, RecursionError):
         within_limits = len(whole) < 4300 and whole.count("[") + whole.count("{") < 200
         if within_limits and whole.startswith(("{", "[")):
-            expected = json.loads(whole, parse_constant=int)
-            json.dumps(expected, allow_nan=False)  # A number too large for a float is past a limit.
+            expected = json.loads(whole, parse_constant=int, parse_float=finite)
             assert value == expected, "the last partial value is not the whole"
     calls = CallParser(has_tools=True, json_answer=len(data) % 2)
     deltas = [delta for part in parts for delta in calls.feed(part)] + calls.end()
