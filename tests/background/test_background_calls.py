@@ -495,3 +495,29 @@ async def test_the_replay_of_progress_is_bounded_in_bytes():
         async with handle.events() as events:
             await handle.result()
             assert 0 < sum([type(event) is ToolProgress async for _, event in events]) <= 20
+
+
+async def test_two_reasons_to_resume_do_not_ask_the_approver_twice(bank, autojump_clock):
+    class Slow(MemoryStore):
+        async def load(self, ids, /):
+            found = await super().load(ids)
+            await trio.sleep(0.6)
+            return found
+
+    async def approver(request):
+        asked.append(request)
+        await trio.sleep(1)
+        return Park()
+
+    asked, busy = [], RateLimitError("busy", retryable=True, retry_after=0)
+    model = ScriptedModel(busy, APPROVAL)
+    async with Agent(
+        model, tools=bank.tools, approver=approver, store=Slow()
+    ).background() as runner:
+        handle = await runner.start("Pay")
+        await trio.sleep(1)
+        async with trio.open_nursery() as nursery:
+            for _ in range(2):
+                nursery.start_soon(handle.decide, {})
+        await trio.sleep(10)
+    assert len(asked) == 1

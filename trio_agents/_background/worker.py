@@ -118,7 +118,9 @@ class Worker:
                 lookup, root = Lookup(self.agent, found, self.lending), found.ledger.root
                 lent = await lookup.dependencies(root, began.agent, began.dependencies)
                 options["dependencies"] = None if type(lent) is LostDependencies else lent
-            await self.start(*await resuming(self.agent, call_id, None, DEFAULT, options))
+            question, options = await resuming(self.agent, call_id, None, DEFAULT, options)
+            question.seen = found.header.token
+            await self.start(question, options)
             self._refused.pop(call_id, None)
         except Exception as error:
             if isinstance(error, errors.StoreError) and type(error) is not errors.FormatError:

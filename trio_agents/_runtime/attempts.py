@@ -55,7 +55,10 @@ async def begin(call: Call[Any], question: Question) -> Result[Any] | None:
                 return None
             continue
         _check_same(call, question, found)
-        if question.on_accepted and (found.header.live or found.state == "committed"):
+        has_moved_on = question.seen not in (None, found.header.token)
+        if question.on_accepted and (
+            found.header.live or found.state == "committed" or has_moved_on
+        ):
             call.abort()  # A background call is followed where it runs.
             await trio.lowlevel.checkpoint()
         # Whoever has a call that is still marked as parked is about to record its decision.

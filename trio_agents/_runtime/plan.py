@@ -197,6 +197,7 @@ class Question:
         dependencies: Whose the call's are.
         options: Those that can be stored. `lost` names the others.
         resumes: Whether it goes on with a stored call, whose prompt it does not have.
+        seen: The token that its record must still have, if a worker resumes it unasked.
         reopens: Whether it answers the conversation's last turn again.
         last: The id that the conversation's last turn must have for that.
         on_accepted: For a background call: it is called once the prompt is stored.
@@ -213,6 +214,7 @@ class Question:
     options: dict[str, Any] = field(factory=dict)
     lost: Sequence[str] = ()
     resumes: bool = False
+    seen: str | None = None
     decision: Decisions = None
     decided_by: str | None = None
     reopens: bool = False
