@@ -113,15 +113,18 @@ async def _():
 
 @row("Its thinking and progress, for other workers and later readers")
 async def _():
-    async def report(context: ta.ToolContext) -> None:
-        for number in range(40_000):
-            await context.progress(str(number))
+    async def report(count: int, size: int, context: ta.ToolContext) -> None:
+        for _ in range(count):
+            await context.progress("x" * size)
 
-    agent = scripted(tool_call("report"), "Done.", tools=[report], name="a")
-    async with agent.background() as runner:
-        await (handle := await runner.start("go")).result()
-        seen = await read(handle.events())
-    assert 0 < sum(type(it) is ToolProgress for _, it in seen) <= 16_384 + 999
+    for count, size, most in ((40_000, 1, 16_384), (2000, MIB, 16)):
+        agent = scripted(tool_call("report", count=count, size=size), "a", tools=[report], name="a")
+        async with agent.background() as runner:
+            began = trio.current_time()
+            await (handle := await runner.start("go")).result()
+            ticks = (trio.current_time() - began) / 0.08
+            seen = await read(handle.events())
+        assert 0 < sum(type(it) is ToolProgress for _, it in seen) <= most + ticks + 1
 
 
 @row("A background call's pause after a retryable error")
