@@ -12,6 +12,7 @@ import pydantic
 import pytest
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, field_validator, model_validator
 from pydantic.alias_generators import to_camel
+from typing_extensions import TypeAliasType
 
 from tests.inputs.support import arguments_for, converted
 from trio_agents import DefinitionError, ToolArgumentsError, tool
@@ -174,3 +175,10 @@ def test_pydantics_other_types():
         converted(pydantic.RootModel[list[int]], ["1"])
     with pytest.raises(DefinitionError, match="AliasPath"):
         converted(Annotated[int, Field(validation_alias=AliasPath("a", 0))], 1)
+
+
+def test_an_alias_that_quotes_its_own_name():
+    value = {"a": [1, {"b": None}], "c": "[2]"}
+    assert converted(dict[str, pydantic.JsonValue], value) == value
+    days = TypeAliasType("days", "date | list[days]")
+    assert converted(days, [["2027-01-02"]]) == [[date(2027, 1, 2)]]

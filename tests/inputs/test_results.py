@@ -217,8 +217,13 @@ async def test_sqlalchemy():
         assert await seen(order) == {"id": 1, "lines": [{"id": 1, "order": {"id": 1}}]}
         rows = session.execute(sql.text("select id, 2 as keys from orders"))
         assert await seen(rows.all()) == [{"id": 1, "keys": 2}]
-        with pytest.raises(ToolError, match="return a list"):
-            await seen(session.execute(sql.select(Order.id)))
+        for lazy in (
+            session.execute(sql.select(Order.id)),
+            session.query(Order),
+            sql.select(Order),
+        ):
+            with pytest.raises(ToolError, match="return a list"):
+                await seen(lazy)
         session.commit()
         with pytest.raises(ToolError, match="expire_on_commit"):
             await seen(order)
@@ -244,5 +249,6 @@ async def test_django_and_peewee():
 
     result = [Order(id=1, total=Decimal("1.10")), Line(id=2, item="rope")]
     assert await seen(result) == [{"id": 1, "total": "1.10"}, {"id": 2, "item": "rope"}]
-    with pytest.raises(ToolError, match="return a list"):
-        await seen(Order.objects.all())
+    for lazy in (Order.objects.all(), Order.objects, Line.select()):
+        with pytest.raises(ToolError, match="return a list"):
+            await seen(lazy)

@@ -4,6 +4,7 @@ cattrs converts records and collections. Each hook here first checks that the JS
 kind, and turns cattrs's groups of errors into a `MismatchError`.
 """
 
+import datetime
 import enum
 import functools
 import math
@@ -13,6 +14,7 @@ from decimal import Decimal
 from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
+from uuid import UUID
 
 import attrs
 import cattrs
@@ -21,6 +23,7 @@ from cattrs.cols import list_structure_factory, mapping_structure_factory
 from cattrs.errors import AttributeValidationNote, BaseValidationError, IterableValidationNote
 from cattrs.gen import make_dict_structure_fn_from_attrs
 
+from .._vocabulary.errors import VisibleToolError
 from .._vocabulary.json import copied, dumps
 from . import registry
 from .fields import fields_of
@@ -40,6 +43,7 @@ from .inspection import (
     unalias,
 )
 from .mismatch import MAX_FAULTS, Fault, MismatchError, expected, mismatch
+from .rounding import refuse_if_rounded
 from .unions import EXACT, Review, is_choice, likeness, pydantic_hook
 from .validation import Validator
 
@@ -50,6 +54,26 @@ Hook = Callable[[Any, Any], Any]
 _AS_IN_JSON = (str, int, float, bool)
 # cattrs keeps an exception for each bad item, so it gets a large collection in slices.
 _SLICE = 32
+# What a class's own checks raise for bad data. Any other error, as from a database that a validator
+# asks, is not the model's to read or to mend.
+_REFUSALS = (
+    ValueError,
+    TypeError,
+    LookupError,
+    AttributeError,
+    ArithmeticError,
+    AssertionError,
+    VisibleToolError,
+)
+# Small models do not know the formats by name.
+_FORMS = {
+    datetime.datetime: "date-time (YYYY-MM-DDThh:mm:ss)",
+    datetime.date: "date (YYYY-MM-DD)",
+    datetime.time: "time (hh:mm:ss)",
+    datetime.timedelta: "duration (such as P1DT2H30M, with no weeks, months or years)",
+    UUID: "uuid",
+    Decimal: 'a decimal number (such as "-1234.50")',
+}
 
 # While a union has several likely members: what each union inside it has made of each value.
 _tried = ContextVar[dict[tuple[int, Any], Any] | None]("trio_agents.tried", default=None)
@@ -67,8 +91,6 @@ def structure(value: Any, annotation: Any) -> Any:
 
 def _faults(error: BaseException, step: Callable[[Any], str] = str) -> Iterator[Fault]:
     """`step` writes the index or the name that cattrs has noted on each error of a group."""
-    if isinstance(error, RecursionError):
-        raise error
     if isinstance(error, MismatchError):
         yield from error.faults
     elif isinstance(error, BaseValidationError):
@@ -77,8 +99,10 @@ def _faults(error: BaseException, step: Callable[[Any], str] = str) -> Iterator[
             if isinstance(note, AttributeValidationNote | IterableValidationNote):
                 here = step(note.name if isinstance(note, AttributeValidationNote) else note.index)
                 yield from ((here + path, problem) for path, problem in _faults(inner))
-    else:  # A class's own validators say what is wrong in their first argument.
+    elif isinstance(error, _REFUSALS):  # attrs says what is wrong in the first argument.
         yield "", str((*error.args, error)[0])
+    else:
+        raise error
 
 
 def _scalar(value: Any, kind: Any) -> Any:
@@ -86,7 +110,10 @@ def _scalar(value: Any, kind: Any) -> Any:
         return value
     if kind not in SCALARS:  # cattrs sends subclasses here too.
         return _subclass_hook(kind)(value, kind)
-    if kind is int and type(value) is float and value.is_integer():
+    if type(value) is float and kind is Decimal:
+        refuse_if_rounded(value, Decimal)
+    if type(value) is float and kind is int and value.is_integer():
+        refuse_if_rounded(value, int)
         return int(value)
     try:
         converted: Any = msgspec.convert(value, str if kind is Path else kind)
@@ -94,7 +121,7 @@ def _scalar(value: Any, kind: Any) -> Any:
             return Path(converted) if kind is Path else converted
     except (msgspec.ValidationError, ValueError, OverflowError):
         pass
-    raise expected(SCALARS[kind].get("format") or SCALARS[kind]["type"], value)
+    raise expected(_FORMS.get(kind) or SCALARS[kind]["type"], value)
 
 
 def _choice_hook(annotation: Any) -> Hook:

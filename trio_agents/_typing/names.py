@@ -58,15 +58,30 @@ def evaluate(
 
 def value_of(alias: Any) -> Any:
     """What a `type` statement stands for. Python evaluates it only now."""
+    local = {variable.__name__: variable for variable in alias.__type_params__}
     try:
-        return alias.__value__
+        value = alias.__value__
     except NameError as error:
         *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-        local = {variable.__name__: variable for variable in alias.__type_params__}
         try:
             return _find(alias.__name__, frame.f_globals, local, line, lenient=True)
         except (LookupError, TypeError):
             return Unresolved.named(alias.__name__)
+    if not (isinstance(value, str) or _has_quoted_part(value)):
+        return value
+    # An alias made with `TypeAliasType(...)`, as pydantic's `JsonValue` is, quotes its own name.
+    module = getattr(sys.modules.get(alias.__module__), "__dict__", {})
+    return evaluate(value, module, local | {alias.__name__: alias}, 0, lenient=True)
+
+
+def _has_quoted_part(annotation: Any) -> bool:
+    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        return False
+    return any(
+        isinstance(part, str | typing.ForwardRef) or _has_quoted_part(part)
+        for part in (parts[:1] if origin is typing.Annotated else parts)
+    )
 
 
 def _find(

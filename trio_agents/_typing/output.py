@@ -104,7 +104,7 @@ class OutputType(Generic[T]):
             last = path[-1]
             path.append(last[-1] if type(last) is list else last[next(reversed(last))])
         for depth in range(len(path), 0, -1):
-            with suppress(MismatchError):
+            with suppress(Exception):  # A validator may raise anything at half a value.
                 return self._from_json(_cut(path[:depth], depth < len(path)))
         return None
 
@@ -228,5 +228,6 @@ def output_type(annotation: Any) -> OutputType[Any]:
     try:
         hash(annotation)
     except TypeError:
-        raise DefinitionError(f"output must be a hashable type, not {annotation!r}") from None
+        cure = "write a choice as A | B, and several as list[A]"
+        raise DefinitionError(f"output must be a type, not {annotation!r}; {cure}") from None
     return _cached(annotation)

@@ -33,6 +33,8 @@ _AS_IN_JSON = frozenset([str, int, bool, type(None)])
 _AS_MSGSPEC_WRITES = frozenset([Decimal, UUID, datetime.date, datetime.datetime, datetime.time])
 # Marks of a text that only names its object, or shows a part of it.
 _NOT_WHOLE = re.compile(r"\A<.*>\Z| at 0x[0-9a-fA-F]+|\.\.\.|…", re.DOTALL)
+# A query of SQLAlchemy or peewee, or a manager of Django, whose text is only its SQL or its name.
+_QUERY_METHODS = ("execution_options", "execute", "get_queryset")
 
 # It gives a value that is one step nearer to JSON.
 Simplifier = abc.Callable[[Any], Any]
@@ -195,6 +197,8 @@ def _simplifier(kind: Any) -> Simplifier:
         if hasattr(kind, method):
             return lambda value: getattr(value, method)()
     if issubclass(kind, abc.Iterator | abc.AsyncIterable | abc.Awaitable):
+        return _refuse_lazy
+    if any(hasattr(kind, method) for method in _QUERY_METHODS):
         return _refuse_lazy
     return list if issubclass(kind, _COLLECTIONS) else _own_text
 

@@ -13,6 +13,7 @@ from .conversion import structure
 from .hints import ANY, Hint, field_hints, hint_for, is_collection
 from .inspection import NONE, Field, has_fields, kind_of, type_name
 from .mismatch import MismatchError, mismatch
+from .rounding import accepts_rounded
 from .schema import object_schema
 from .stored_data import has_form, readable
 
@@ -63,7 +64,7 @@ class Codec:
                 return msgspec.convert(data, self.annotation, str_keys=True)
             except (msgspec.ValidationError, NameError, TypeError) as error:
                 raise mismatch(str(error)) from None
-        return structure(data, self.annotation)
+        return _converted_again(lambda it: structure(it, self.annotation), data)
 
     def _dump(self, value: Any) -> Any:
         return stored_data.dump(value, self._hint)
@@ -83,7 +84,7 @@ class ArgumentsCodec(Codec):
 
     def load_plain(self, data: Any) -> Any:
         """Format 1 kept only the model's JSON, so that is converted again."""
-        return self._convert(data)
+        return _converted_again(self._convert, data)
 
     def _dump(self, value: Any) -> Any:
         data = {}
@@ -101,6 +102,19 @@ class ArgumentsCodec(Codec):
             raise mismatch("the arguments are not an object")
         given = {name: it for name, it in data.items() if it != _DEFAULT}
         return stored_data.load_fields(given, self._fields, self._hints, {}, ())
+
+
+def _converted_again(convert: Callable[[Any], Any], data: Any) -> Any:
+    """Whatever a validator raises is a `MismatchError`, so that the record only waits."""
+    before = accepts_rounded.set(True)
+    try:
+        return convert(data)
+    except MismatchError:
+        raise
+    except Exception as error:
+        raise mismatch(f"converting it raised {type(error).__name__}") from error
+    finally:
+        accepts_rounded.reset(before)
 
 
 def codec_for(annotation: Any) -> Codec:

@@ -10,6 +10,7 @@ import datetime
 import enum
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from decimal import Decimal
 from itertools import cycle
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -18,6 +19,7 @@ from .hints import Hint, field_hints, fields_by_name, hint_for
 from .inspection import NONE, SCALARS, has_fields, is_pydantic, is_typed_dict, kind_of, members_of
 from .mismatch import MismatchError, expected, mismatch, path_of
 from .registry import registration_of
+from .rounding import refuse_if_rounded
 
 Convert = Callable[[Any, Any], Any]
 
@@ -104,7 +106,7 @@ class Review:
         self.coerced: list[tuple[str, Any, str]] = []
 
     def check(self, value: Any, result: Any, hint: Hint) -> None:
-        """Raises `MismatchError` where a union fell through."""
+        """Raises `MismatchError` where a union fell through, or a number was rounded."""
         kind: Any = type(result)
         if type(value) is not kind and _is_root_model(kind):
             self.check(value, result.root, field_hints(kind)["root"])
@@ -119,6 +121,11 @@ class Review:
                 items = zip(value, cycle(result), hint.items(kind, len(result)), strict=False)
                 for at, (given, item, each) in enumerate(items):
                     self._step(at, given, item, each)
+        elif type(value) is float and kind in (int, Decimal):
+            try:
+                refuse_if_rounded(value, kind)
+            except MismatchError as error:
+                raise error.under(path_of(self._steps)) from None
         elif type(value) is not kind and (wanted := _other_kind(value, result)):
             self.coerced.append((path_of(self._steps), value, wanted))
 
