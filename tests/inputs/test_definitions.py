@@ -202,3 +202,21 @@ async def test_a_generator_is_closed_and_undone_wherever_the_call_is_cancelled(a
         assert not open_ and bool(standing) == stream.committed
 
     await cancellation_sweep(scenario)
+
+
+async def test_parameters_may_go_by_position_and_a_context_may_come_first():
+    async def typed(context: ToolContext, a: int, b: int = 2, /, c: int = 3):
+        return [context.dependencies, a, b, c]
+
+    async def execute(context: ToolContext, arguments):
+        return [context.dependencies, arguments]
+
+    class Source:
+        async def list_tools(self, invocation):
+            return [typed, Tool.from_schema("raw", {}, execute)]
+
+    model = ScriptedModel([tool_call("typed", c=5, a=1), tool_call("raw", a=1)], "Done.")
+    result = await Agent(model, tools=[Source()]).run("go", dependencies="db")
+    assert [it.result for it in result.tool_executions] == [["db", 1, 2, 5], ["db", {"a": 1}]]
+    with pytest.raises(DefinitionError, match="must take the dict"):
+        Tool.from_schema("raw", {}, trio.sleep_forever)

@@ -3,13 +3,14 @@
 import inspect
 import math
 from collections import abc
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from typing import Any, get_args
 
 from attrs import evolve, frozen
 
 from .._offload import is_async, name_of
-from .._typing.compatibility import always_suits, may_suit
+from .._typing.compatibility import always_suits, is_instance, may_suit
+from .._typing.hints import Hint
 from .._typing.inspection import (
     NO_DEFAULT,
     NONE,
@@ -89,6 +90,31 @@ def _named_contexts(annotation: Any) -> list[Unresolved]:
         return [annotation] * (annotation.__name__ == "ToolContext")
     is_optional = NONE in get_args(annotation) or hasattr(annotation, "__metadata__")
     return [it for inner in get_args(annotation) * is_optional for it in _named_contexts(inner)]
+
+
+def require_dependencies(dependencies: object, hints: Iterable[Hint], tool: str) -> None:
+    for hint in hints:
+        if not is_instance(dependencies, hint):
+            wanted = " | ".join(map(type_name, hint.members))
+            given = "none" if dependencies is None else f"a {type(dependencies).__name__}"
+            raise DefinitionError(
+                f"{tool} needs dependencies of the type {wanted}, but got {given}; "
+                "pass dependencies= to the agent or the call"
+            )
+
+
+def positional_names(
+    parameters: list[inspect.Parameter], filled: Container[str], through: inspect.Parameter | None
+) -> list[str]:
+    """Those of `filled` that go by position: all before a `/`, and all up to `through`."""
+    last = (
+        -1 if through is None or through.kind is through.KEYWORD_ONLY else parameters.index(through)
+    )
+    return [
+        it.name
+        for at, it in enumerate(parameters)
+        if it.name in filled and (at <= last or it.kind is it.POSITIONAL_ONLY)
+    ]
 
 
 def require_by_name(parameter: inspect.Parameter, label: str) -> None:

@@ -6,7 +6,6 @@ import inspect
 import re
 import types
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -17,34 +16,37 @@ from typing import (
     Protocol,
     Self,
     TypeAlias,
-    TypedDict,
     TypeVar,
     Unpack,
     overload,
 )
 
 from .._offload import is_async, name_of, require_async
-from .._typing.compatibility import is_instance
 from .._typing.docstrings import parse_docstring
-from .._typing.hints import ANY, Hint, hint_for
-from .._typing.inspection import defining_function, type_name
-from .._typing.mismatch import MismatchError, mismatch
+from .._typing.hints import Hint, hint_for
+from .._typing.inspection import defining_function
+from .._typing.mismatch import MismatchError
 from .._vocabulary.errors import DefinitionError, ToolArgumentsError
-from .._vocabulary.json import is_too_deep, loads
 from .._vocabulary.messages import ToolCall
 from .._vocabulary.requests import ToolSpec
 from .context import ToolContext
 from .generators import CONTEXT_KEYWORD, summed
 from .inference import First, Fourth, Later, ResultDecorator, Second, TakesResult, Third
-from .parameters import SchemaParameters, TypedParameters
+from .options import Approval, ToolOptions, UndoOptions
+from .parameters import SchemaParameters, TypedParameters, arguments_in
+from .results import result_codec
 from .signatures import (
     Compensator,
     approval_contexts,
     contexts_of,
     is_generator,
     parameters_of,
+    positional_names,
+    require_dependencies,
     result_type,
 )
+
+__all__ = ["AnyTool", "Approval", "Tool", "ToolOptions", "UndoOptions", "tool"]
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -63,42 +65,6 @@ else:
 
 # What MCP allows. A provider maps a name that its vendor would refuse.
 _VALID_NAME = re.compile(r"[a-zA-Z0-9_./:-]{1,128}")
-
-Approval: TypeAlias = (
-    bool
-    | Callable[[dict[str, Any]], bool | Awaitable[bool]]
-    | Callable[[dict[str, Any], ToolContext[Any]], bool | Awaitable[bool]]
-)
-
-
-class ToolOptions(TypedDict, total=False):
-    """The options of a tool.
-
-    Attributes:
-        description: In place of the docstring's.
-        read_only: It changes nothing, so it may start while the model streams.
-        idempotent: Running it twice with one idempotency key has the effect of running it once.
-        timeout: Seconds from its start.
-        approval: `True`, or a predicate on the dict of converted arguments, which may also take
-            a `ToolContext`.
-        ends_call: Its result is the call's output.
-        external: Its body never runs. The call parks until it is given the result.
-    """
-
-    description: str | None
-    read_only: bool
-    idempotent: bool
-    timeout: float | None
-    approval: Approval
-    ends_call: bool
-    external: bool
-
-
-class UndoOptions(TypedDict, total=False):
-    """The options of a compensator, beside `when_unknown`."""
-
-    idempotent: bool
-    rewind_for: float | None
 
 
 class Tool(Generic[P, R_co, D_contra]):
@@ -140,7 +106,7 @@ class Tool(Generic[P, R_co, D_contra]):
         self._written = function
         self.function: Callable[..., Any] = function
         self._contexts = contexts_of(parameters, function)
-        parameters = [p for p in parameters if p.name not in self._contexts]
+        own = [p for p in parameters if p.name not in self._contexts]
         if is_generator(function):
             self.function = summed(function, self.name)
             self._contexts[CONTEXT_KEYWORD] = Any
@@ -158,10 +124,12 @@ class Tool(Generic[P, R_co, D_contra]):
         self.__doc__ = inspect.getdoc(function if hasattr(function, "__name__") else defining)
         summary, described = parse_docstring(self.__doc__)
         self._parameters = (
-            TypedParameters(function, parameters, described, self.name)
+            TypedParameters(function, own, described, self.name)
             if _schema is None
-            else SchemaParameters(_schema, self.name)
+            else SchemaParameters(_schema, own, self.name)
         )
+        filled = {*self._contexts, *self._parameters.names}
+        self._positional = positional_names(parameters, filled, None if _schema is None else own[0])
         description = summary if description is None else description
         self.spec = ToolSpec(self.name, description, self._parameters.schema)
 
@@ -310,8 +278,7 @@ class Tool(Generic[P, R_co, D_contra]):
     def convert(self, call: ToolCall) -> dict[str, Any]:
         """The arguments as their annotated types, with defaults. Raises `ToolArgumentsError`."""
         try:
-            given = _unquoted(call.raw_arguments) if call.arguments is None else call.arguments
-            return self._parameters.convert(given)
+            return self._parameters.convert(arguments_in(call))
         except MismatchError as error:
             raise ToolArgumentsError(f"Wrong arguments for {self.name}. {error}") from None
         except RecursionError:
@@ -331,8 +298,8 @@ class Tool(Generic[P, R_co, D_contra]):
 
     def invoke(self, arguments: dict[str, Any], context: ToolContext[D_contra] | None) -> Any:
         """Call the function with converted arguments. An async one gives its coroutine."""
-        contexts = dict.fromkeys(self._contexts, context)
-        return self._parameters.call(self.function, arguments, contexts)
+        keywords = self._parameters.keywords(arguments) | dict.fromkeys(self._contexts, context)
+        return self.function(*[keywords.pop(name) for name in self._positional], **keywords)
 
     @property
     def _actions(self) -> list[Compensator]:
@@ -344,21 +311,7 @@ class Tool(Generic[P, R_co, D_contra]):
 
         Raises `DefinitionError` if one of those needs a result that can never be stored.
         """
-        from .._typing.storage import codec_for
-
-        annotations = [result_type(self._written), *[it.result_type for it in self._actions]]
-        refusals = []
-        for annotation in annotations:
-            try:
-                if hint_for(annotation).members != ANY.members:
-                    return codec_for(annotation)
-            except DefinitionError as error:
-                refusals.append(error)
-        if refusals and self._actions:
-            raise DefinitionError(
-                f"the result of {self.name} would not outlast a crash: {refusals[0]}"
-            )
-        return codec_for(Any)
+        return result_codec(self._written, self._actions, self.name)
 
     @functools.cached_property
     def arguments_codec(self) -> "Codec":
@@ -374,23 +327,7 @@ class Tool(Generic[P, R_co, D_contra]):
 
     def check_dependencies(self, dependencies: D_contra) -> None:
         """Raise `DefinitionError` if they are missing, or not of the class that it asks for."""
-        for hint in self.dependency_hints:
-            if not is_instance(dependencies, hint):
-                wanted = " | ".join(map(type_name, hint.members))
-                given = "none" if dependencies is None else f"a {type(dependencies).__name__}"
-                raise DefinitionError(
-                    f"{self.name} needs dependencies of the type {wanted}, but got {given}; "
-                    "pass dependencies= to the agent or the call"
-                )
-
-
-def _unquoted(raw: str) -> Any:
-    """Some models write the whole object of arguments as a JSON string."""
-    with suppress(ValueError):
-        value = loads(text) if type(text := loads(raw)) is str else None
-        if type(value) is dict and not is_too_deep(value):
-            return value
-    raise mismatch(f"it is not a JSON object: {raw[:200]}")
+        require_dependencies(dependencies, self.dependency_hints, self.name)
 
 
 AnyTool: TypeAlias = Tool[..., Any, Any]

@@ -88,11 +88,14 @@ class ToolSupply:
             if hasattr(item, "list_tools"):
                 require_async("tool source", item, "list_tools")
                 sources.append(item)
-            elif isinstance(item, Tool):
-                tools.append(item)
             else:
-                tools.append(self._define(item) if inspect.isroutine(item) else Tool(item))
+                tools.append(self._as_tool(item))
         return tools, sources
+
+    def _as_tool(self, item: Any) -> AnyTool:
+        if isinstance(item, Tool):
+            return item
+        return self._define(item) if inspect.isroutine(item) else Tool(item)
 
     async def for_call(self, invocation: Invocation) -> Toolbox:
         tools, sources = list(self.fixed.by_name.values()), self._sources
@@ -100,5 +103,5 @@ class ToolSupply:
             chosen = self._choose(invocation)
             tools, sources = self._sort(await chosen if inspect.isawaitable(chosen) else chosen)
         for source in sources:
-            tools += await source.list_tools(invocation)
+            tools += map(self._as_tool, await source.list_tools(invocation))
         return Toolbox(tools, has_approver=self._has_approver)
