@@ -23,6 +23,7 @@ from pydantic import BaseModel, Field
 from tests.mcp import travel_agent
 from tests.mcp.airline import COMMAND, Airline
 from tests.mcp.connect import in_memory, listening
+from tests.support.server import reply, serve
 from trio_agents import Agent, CompensationError
 from trio_agents.mcp import MCPServerError, MCPTools, _child, _lines, _listing, _transports
 from trio_agents.testing import ScriptedModel, tool_call
@@ -77,12 +78,12 @@ async def test_an_endless_line_is_refused_while_connecting():
 
 async def test_untidy_output(caplog):
     async with MCPTools.stdio(sys.executable, "-c", RAW) as server:
-        for reply, text in [
+        for line, text in [
             (f"Starting up...\n\n{REPLY % 'a'}\r\n", "a"),
             (REPLY % "caf\xe9" + "\n", "caf\ufffd"),
             (REPLY % "\\ud83d" + "\n", "\ud83d"),
         ]:
-            assert await server.call("say", {"reply": reply}) == text
+            assert await server.call("say", {"reply": line}) == text
     assert caplog.text.count("is not JSON-RPC") == 1
 
 
@@ -183,3 +184,16 @@ async def test_closing_ends_a_server_that_ignores_its_input_and_sigterm(monkeypa
         pid = int(await server.call("say", {"reply": REPLY % "PID" + "\n"}))
     with pytest.raises(ProcessLookupError):
         os.kill(pid, 0)
+
+
+@pytest.mark.parametrize("status", [405, 500])
+async def test_an_http_error_names_its_status_and_no_key_in_the_url_is_logged(status, caplog):
+    caplog.set_level("DEBUG")
+    async with serve(reply(b"<html>", status)) as server:
+        url = server.url.replace("//", "//ada:hunter2@") + "/mcp?apiKey=hunter3"
+        with pytest.raises(MCPServerError, match=f"HTTP {status}"):
+            async with MCPTools.http(url):
+                pass
+    assert server.requests[0].path == "/mcp?apiKey=hunter3"
+    assert "/mcp?apiKey=[key]" in caplog.text
+    assert "hunter" not in caplog.text

@@ -19,6 +19,7 @@ from trio_agents import (
     AuthenticationError,
     BlockingComponentError,
     DefinitionError,
+    ModelError,
     Reuse,
     offload,
 )
@@ -300,3 +301,17 @@ async def test_a_call_need_not_wait_for_a_token_server(service_account):
         with trio.CancelScope() as scope:
             await GoogleToken()()
     assert scope.cancelled_caught
+
+
+async def test_a_key_in_the_address_is_sent_but_reaches_no_log_or_error(caplog):
+    caplog.set_level(logging.DEBUG)
+    async with serve(lambda sent: reply(f"Cannot POST {sent.path}".encode(), 404)) as server:
+        address = f"{server.url}/v2?subscription-key=a%2Fgateway-key&api-version=1\n"
+        async with OpenAIChat("m", base_url=address, api_key="") as model:
+            with pytest.raises(ModelError) as caught:
+                await model.chat(request())
+    assert "subscription-key=a%2Fgateway-key&" in server.requests[0].path
+    for text in (caplog.text, str(caught.value)):
+        assert "subscription-key=[key]&api-version=1" in text
+        assert "gateway-key" not in text
+    assert caught.value.__notes__ == ["The request went to /chat/completions, under base_url."]

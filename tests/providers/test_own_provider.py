@@ -124,3 +124,23 @@ class ByStream(Wrapper):
 async def test_no_mode_goes_around_a_wrapper(mode, kind, seen):
     async with kind(ScriptedModel(lambda asked: asked.messages[-1].text)) as model:
         assert (await mode(Agent(model), "secret", [])).output == seen
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"settings": {"top_p": 1}}, {"output_mode": "json"}, {"timeout": "5"}, {"http_client": 1}],
+)
+def test_a_wrong_option_is_named_at_once(option):
+    with pytest.raises(DefinitionError, match=next(iter(option))):
+        Acme("m", base_url="http://127.0.0.1", **option)
+
+
+async def test_what_is_no_model_is_told_what_it_lacks():
+    class Terse:
+        async def chat(self, request):
+            return "Hi."
+
+    with pytest.raises(DefinitionError, match="ChatResponse, not str"):
+        await Agent(Terse()).run("Hi")
+    with pytest.raises(DefinitionError, match="open_model"):
+        Agent("openai:gpt-6-luna")

@@ -76,7 +76,7 @@ def _server(url: httpx.URL) -> tuple[str, str, int | None]:
 
 def parse_url(address: str | httpx.URL) -> httpx.URL:
     try:
-        url = httpx.URL(address)
+        url = httpx.URL(str(address).strip())
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host:

@@ -1,12 +1,20 @@
-"""Keeps keys out of errors. Providers quote a wrong one back."""
+"""Keeps keys out of errors and logs. Providers quote a wrong one back."""
 
+import logging
 import re
 from collections.abc import Iterable, Mapping
+from urllib.parse import unquote_plus
 
 from .._vocabulary.errors import ModelError
 
 SECRET_NAME = re.compile("auth|key|token|secret", re.IGNORECASE)
 _SHORTEST = 8  # A shorter key is a placeholder, and hiding it would garble messages.
+# A password, or the value of a parameter with a name such as `api_key`.
+_IN_URL = re.compile(
+    rf"(://[^/:@\s]*:(?=[^/@\s]+@)|[?&](?:[\w.-]*(?:{SECRET_NAME.pattern})[\w.-]*|code|sig)=)"
+    r"((?<=:)[^@]+|[^&#\s]+)",
+    re.IGNORECASE,
+)
 
 
 def secrets_in(headers: Mapping[str, str], key_header: str) -> list[str]:
@@ -15,6 +23,24 @@ def secrets_in(headers: Mapping[str, str], key_header: str) -> list[str]:
         for name, value in headers.items()
         if value.strip() and (name == key_header or SECRET_NAME.search(name))
     ]
+
+
+def secrets_in_url(url: str) -> list[str]:
+    """Each as it is written there, and decoded."""
+    return [it for _, value in _IN_URL.findall(url) for it in (value, unquote_plus(value))]
+
+
+def hide_url_secrets(*loggers: str) -> None:
+    """HTTP libraries log the URL of each request."""
+    for name in loggers:
+        logging.getLogger(name).addFilter(_without_url_secrets)
+
+
+def _without_url_secrets(record: logging.LogRecord) -> bool:
+    message, found = _IN_URL.subn(r"\1[key]", record.getMessage())
+    if found:
+        record.msg, record.args = message, ()
+    return True
 
 
 def redact(error: ModelError, secrets: Iterable[str]) -> None:

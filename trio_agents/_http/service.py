@@ -28,7 +28,7 @@ from .failures import (
 from .keys import ApiKey, checked_key
 from .reply import Reply
 from .retry import wait_to_retry
-from .secrets import redact, secrets_in
+from .secrets import hide_url_secrets, redact, secrets_in, secrets_in_url
 
 T = TypeVar("T")
 
@@ -71,10 +71,17 @@ class HTTPService:
     ) -> None:
         if retries < 0:
             raise DefinitionError("retries must not be negative")
+        if not isinstance(http_client, httpx.AsyncClient | None):
+            kind = f"{type(http_client).__module__}.{type(http_client).__name__}"
+            raise DefinitionError(f"http_client must be an httpx.AsyncClient, not {kind}")
+        if not isinstance(timeout, int | float | httpx.Timeout | None):
+            raise DefinitionError(f"timeout must be seconds or an httpx.Timeout, not {timeout!r}")
         self._retries = retries
         self._client = OwnClient(base_url) if http_client is None else LentClient(http_client)
         self._entered: PerRun[list[None]] = PerRun(list)
-        self._password = base_url.password
+        self._url_secrets = [base_url.password, *secrets_in_url(str(base_url))]
+        if base_url.query and any(self._url_secrets):
+            hide_url_secrets("httpx")
         # httpx logs each URL, so a password moves into its header.
         self._base_url = base_url.copy_with(userinfo=b"") if base_url.userinfo else base_url
         self._urls: dict[str, httpx.URL] = {}
@@ -138,7 +145,7 @@ class HTTPService:
         return error_from_response(response, body)
 
     def _redact(self, error: ModelError, request: httpx.Request) -> None:
-        redact(error, [self._password, *secrets_in(request.headers, self._key_header)])
+        redact(error, [*self._url_secrets, *secrets_in(request.headers, self._key_header)])
 
     def _url(self, path: str) -> httpx.URL:
         if (url := self._urls.get(path)) is None:
@@ -170,6 +177,8 @@ class HTTPService:
             return await self._raise_refusal(request, reply)
         except ModelError as error:
             self._redact(error, request)
+            if error.status in (404, 405):
+                error.add_note(f"The request went to {path}, under base_url.")
             raise
 
     async def _send(self, request: httpx.Request) -> Reply:

@@ -105,7 +105,11 @@ class _Completed:
     async def chat(self, request: ChatRequest) -> ChatResponse:
         if not hasattr(self.__wrapped__, "chat"):
             return await whole_answer(self.stream(request))
-        return cast(ChatResponse, await self.__wrapped__.chat(self._adapt(request)))
+        response = await self.__wrapped__.chat(self._adapt(request))
+        if not isinstance(response, ChatResponse):
+            name, given = type(self.__wrapped__).__name__, type(response).__name__
+            raise DefinitionError(f"{name}.chat must return a ChatResponse, not {given}")
+        return response
 
     def stream(self, request: ChatRequest) -> ChunkStream:
         if stream := getattr(self.__wrapped__, "stream", None):
@@ -117,6 +121,8 @@ class _Completed:
 def full_model(model: Model) -> FullModel:
     """Check a model, and supply the parts of `FullModel` that it lacks."""
     name, stream = type(model).__name__, getattr(model, "stream", None)
+    if isinstance(model, str):
+        raise DefinitionError("a model is an object; for a name, use providers.open_model(name)")
     if hasattr(model, "chat"):
         require_async("model", model, "chat")
     elif stream is None:

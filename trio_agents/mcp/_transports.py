@@ -13,8 +13,10 @@ from typing import IO, Any
 
 import trio
 
+from .._http.secrets import hide_url_secrets, secrets_in_url
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.extras import needs_extra
+from .._vocabulary.json import dumps
 from ._child import child
 from ._lines import MAX_MESSAGE_BYTES, TooLarge
 from ._session import Transport
@@ -22,6 +24,7 @@ from ._waits import paused, waits_of_session
 
 with needs_extra("mcp"):
     import httpx2
+    from mcp import types
     from mcp.client.stdio import StdioServerParameters, stdio_client
     from mcp.client.streamable_http import streamable_http_client
 
@@ -98,6 +101,15 @@ async def _read_within_cap(response: httpx2.Response) -> bytes:
     return whole
 
 
+def _name_status(response: httpx2.Response) -> None:
+    """For an error with no JSON-RPC body, the SDK's own stand-in would not tell the status."""
+    if response.is_error and response.status_code not in (*_REFUSED, 404):
+        status = f"HTTP {response.status_code} {response.reason_phrase}"
+        error = {"code": types.INTERNAL_ERROR, "message": status}
+        response.headers["content-type"] = "application/json"
+        response.stream = httpx2.ByteStream(dumps({"jsonrpc": "2.0", "id": None, "error": error}))
+
+
 def http(
     url: str, headers: Mapping[str, str] | None, auth: httpx2.Auth | None
 ) -> tuple[str, Transport]:
@@ -108,6 +120,8 @@ def http(
         address = httpx2.URL()
     if address.scheme not in ("http", "https") or not address.host:
         raise DefinitionError("an MCP server's url must start with http:// or https://")
+    if secrets_in_url(str(address)):
+        hide_url_secrets("httpx2", "mcp.client.streamable_http")
     sent = {name: value.strip() for name, value in (headers or {}).items()}
     for name, value in sent.items():
         # The HTTP library's own error would quote the value.
@@ -124,6 +138,8 @@ def http(
             had_session = "mcp-session-id" in response.request.headers
             if had_session and response.status_code == 400 and _NO_SESSION.search(body[:1000]):
                 response.status_code = 404
+            elif response.request.url == address and b'"jsonrpc"' not in body:
+                _name_status(response)
 
     def make_client() -> httpx2.AsyncClient:
         return httpx2.AsyncClient(

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack, get_args
 
 import httpx
 from attrs import evolve
@@ -22,7 +22,7 @@ from .._models.protocol import ChunkStream, stream_one_chunk, whole_answer
 from .._models.two_steps import chat_in_two_steps, stream_in_two_steps
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.deltas import Origin
-from .._vocabulary.errors import ModelError
+from .._vocabulary.errors import DefinitionError, ModelError
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import UserMessage
 from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings
@@ -81,6 +81,11 @@ class HTTPModel(HTTPService, ABC):
         output_mode: OutputMode | None = None,
         **options: Unpack[ServiceOptions],
     ) -> None:
+        if not isinstance(settings, ModelSettings | None):
+            raise DefinitionError(f"settings must be ModelSettings, not {type(settings).__name__}")
+        if output_mode not in (None, *get_args(OutputMode)):
+            modes = ", ".join(get_args(OutputMode))
+            raise DefinitionError(f"no output_mode {output_mode!r}; there are {modes}")
         url = parse_url(base_url)
         super().__init__(url, headers or {}, api_key, key_header=key_header, **options)
         self.name = name
