@@ -31,8 +31,8 @@ def register_type(
 ) -> None:
     """Let a class of your own be a tool's argument or result, or an output.
 
-    `from_json` gets a JSON value that fits the JSON Schema `schema`. What it raises goes back to
-    the model. `to_json` is its reverse. Register a class before you define a tool that uses it.
+    `from_json` gets a JSON value that fits the JSON Schema `schema`. Its `ValueError` goes back
+    to the model. `to_json` is its reverse. Register a class before you define a tool that uses it.
     """
     if not isinstance(kind, type) or kind in (*SCALARS, *ARRAYS, *MAPPINGS, object):
         raise DefinitionError(f"register_type takes a class that has no JSON form, not {kind!r}")
