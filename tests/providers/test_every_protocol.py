@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 import trio
+from attrs import evolve
 
 from tests.support.protocols import ANTHROPIC, BEDROCK, CHAT, GEMINI, KEY, PROTOCOLS
 from tests.support.requests import assert_acceptable, request
@@ -63,7 +64,7 @@ async def test_an_agent_runs_parallel_tools_on_one_connection(protocol, mode):
     async with protocol.served(trip(protocol)) as (server, model):
         ledger = Ledger()
         result = await mode(Agent(model, system="Book.", tools=[ledger.book]), "go", [])
-    assert (result.output, result.usage) == ("All done.", Usage(20, 10))
+    assert (result.output, evolve(result.usage, cost=None)) == ("All done.", Usage(20, 10))
     assert sorted(ledger.standing) == ["a", "b"]
     assert server.accepted == 1
 
@@ -251,7 +252,8 @@ async def test_a_paused_provider_side_tool_goes_on():
         assert (await agent.run("go", conversation="c")).output == "Yes."
         await agent.run("and?", conversation="c")
     _, resumed, later = [it.json["messages"] for it in server.requests]
-    assert resumed[-1] == {"role": "assistant", "content": [search]}
+    marked = {**search, "cache_control": {"type": "ephemeral"}}
+    assert resumed[-1] == {"role": "assistant", "content": [marked]}
     assert later[1]["content"][:2] == [search, found]
 
 
