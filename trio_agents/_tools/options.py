@@ -22,6 +22,7 @@ class ToolOptions(TypedDict, total=False):
         timeout: Seconds from its start.
         approval: `True`, or a predicate on the dict of converted arguments, which may also take
             a `ToolContext`.
+        sequential: It waits for the earlier tools of its round, and later ones run one at a time.
         ends_call: Its result is the call's output.
         external: Its body never runs. The call parks until it is given the result.
     """
@@ -31,6 +32,7 @@ class ToolOptions(TypedDict, total=False):
     idempotent: bool
     timeout: float | None
     approval: Approval
+    sequential: bool
     ends_call: bool
     external: bool
 

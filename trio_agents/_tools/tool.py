@@ -88,6 +88,7 @@ class Tool(Generic[P, R_co, D_contra]):
         idempotent: bool = False,
         timeout: float | None = None,
         approval: Approval = False,
+        sequential: bool = False,
         ends_call: bool = False,
         external: bool = False,
         _schema: Mapping[str, Any] | None = None,
@@ -112,7 +113,7 @@ class Tool(Generic[P, R_co, D_contra]):
             self._contexts[CONTEXT_KEYWORD] = Any
         self.is_async = is_async(self.function)
         self.read_only, self.idempotent, self.timeout = read_only, idempotent, timeout
-        self.ends_call, self.external = ends_call, external
+        self.sequential, self.ends_call, self.external = sequential, ends_call, external
         self.approval = approval
         self._approval_contexts = (
             approval_contexts(approval, self.name) if callable(approval) else {}
