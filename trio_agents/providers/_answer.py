@@ -8,7 +8,8 @@ from .._http.service import SHAPE_ERRORS
 from .._models.output_modes import AnswerToolAsText
 from .._models.think_tags import ThinkTags
 from .._vocabulary.deltas import Delta
-from .._vocabulary.errors import ModelError
+from .._vocabulary.errors import ContextLengthError, ModelError
+from .._vocabulary.requests import Usage
 from ._decoder import Decoder
 from ._wire_tools import with_real_names
 
@@ -19,7 +20,17 @@ _START_BYTES = 256
 class Answer:
     """Bytes in, and deltas out as the caller is to see them. It is `over` at its `Finish`."""
 
-    __slots__ = ("_as_text", "_held", "_names", "_size", "_start", "_tags", "decoder", "over")
+    __slots__ = (
+        "_as_text",
+        "_held",
+        "_names",
+        "_size",
+        "_start",
+        "_tags",
+        "_words",
+        "decoder",
+        "over",
+    )
 
     def __init__(
         self,
@@ -29,7 +40,9 @@ class Answer:
         by_tool: bool,
         think_tags: bool,
         labelled_json: bool,
+        prompt_words: int,
     ) -> None:
+        self._words = prompt_words
         self.decoder = decoder
         self.over = False
         self._names = real_names
@@ -55,6 +68,8 @@ class Answer:
         try:
             if self._held is None:
                 self.decoder.feed(data)
+                if self._words:
+                    self._check_prompt_was_read()
                 if not data or self.decoder.ended:
                     self._close()
             elif data:
@@ -66,8 +81,20 @@ class Answer:
 
     def whole(self, body: bytes) -> None:
         self.decoder.whole(body)
+        if self._words:
+            self._check_prompt_was_read()
         self.decoder.started = self.decoder.answered = self.decoder.ended = True
         self._close()
+
+    def _check_prompt_was_read(self) -> None:
+        """A word is at least one token, so fewer tokens show that some were dropped."""
+        for delta in self.decoder.out:
+            if type(delta) is Usage and 0 < delta.input_tokens < self._words:
+                raise ContextLengthError(
+                    f"the server read only {delta.input_tokens} tokens of a prompt of "
+                    f"{self._words} words; raise its context length (OLLAMA_CONTEXT_LENGTH)",
+                    status=200,
+                )
 
     def _close(self) -> None:
         self.decoder.close()

@@ -67,6 +67,8 @@ class HTTPModel(HTTPService, ABC):
     #: Whether the server makes an output schema a grammar, which the model does not get to read
     #: and which admits no tool call.
     schema_is_grammar = False
+    #: Whether the server drops a part of a prompt that is too long, and reports no error.
+    cuts_prompts = False
 
     def __init__(
         self,
@@ -188,6 +190,7 @@ class _Attempts:
     def _answer(self, *, labelled_json: bool) -> Answer:
         model = self._model
         decoder = model.decoder()
+        counted = self._request.messages if model.cuts_prompts else ()
         decoder.begin(Origin(model.provider, model.name, self._request.settings.max_tokens))
         return Answer(
             decoder,
@@ -195,6 +198,7 @@ class _Attempts:
             by_tool=self._by_tool,
             think_tags=model.think_tags,
             labelled_json=labelled_json,
+            prompt_words=sum([len(message.text.split()) for message in counted]),
         )
 
     async def open(self) -> tuple[Reply, Answer]:

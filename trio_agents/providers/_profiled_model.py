@@ -40,6 +40,7 @@ class ProfiledModel(HTTPModel):
         self.profile = profile._replace(lacks=(*profile.lacks, *more))
         self.output_mode = profile.output_mode
         self.think_tags = profile.name != "openai"
+        self.cuts_prompts = profile.cuts_prompts
         is_grammar = profile.schema_is_grammar
         self.schema_is_grammar = not _HOSTED.search(name) if is_grammar is None else is_grammar
         self._rules = openai_rules(name) if profile.name == "openai" else None

@@ -63,6 +63,8 @@ class Profile(NamedTuple):
     cache_key: bool = False
     #: Whose form documents and audio have.
     file_parts: Literal["openai", "mistral"] = "openai"
+    #: Whether it drops a part of a prompt that is too long, and reports no error.
+    cuts_prompts: bool = False
 
     @property
     def vendor(self) -> Vendor:
@@ -127,6 +129,7 @@ _PROFILES = (
         path="/v1",
         needs_key=False,
         lacks=("documents", "video", "forced_tools"),
+        cuts_prompts=True,
         schema_is_grammar=True,
     ),
     Profile(
