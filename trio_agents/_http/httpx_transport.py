@@ -1,4 +1,4 @@
-"""Goes through a proxy, on httpx's own transport."""
+"""httpx's own transport, for a proxy and for the test tools that patch it."""
 
 import ssl
 from typing import Any
@@ -25,11 +25,11 @@ class _Pool:
         self.transport: httpx.AsyncHTTPTransport | None = None
 
 
-class ProxyTransport(httpx.AsyncBaseTransport):
+class HttpxTransport(httpx.AsyncBaseTransport):
     """Has a pool for each `trio.run`, so no two threads or forked workers share a connection."""
 
-    def __init__(self, proxy: str) -> None:
-        self._proxy = httpx.Proxy(proxy)
+    def __init__(self, proxy: str | None) -> None:
+        self._proxy = None if proxy is None else httpx.Proxy(proxy)
         self._tls: ssl.SSLContext | None = None
         self._pools = PerRun(_Pool)
 
