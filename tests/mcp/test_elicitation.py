@@ -16,6 +16,7 @@ from tests.mcp.airline import Airline, text
 from tests.mcp.connect import in_memory, listening, replying
 from trio_agents import Agent, BlockingComponentError, UsageError
 from trio_agents.mcp import MCPServerError, MCPTools
+from trio_agents.mcp._waits import current_wait
 from trio_agents.testing import ScriptedModel, cancellation_sweep, tool_call
 
 FORM = {
@@ -30,6 +31,8 @@ async def list_tools(context, params):
 
 
 async def ask_in_2025(context, params):
+    await trio.sleep(0.01)  # So that calls made together are all open by then.
+    current_wait.set(None)  # In memory, the client's context would come along with the question.
     answer = await context.session.elicit_form("Which seat?", FORM, context.request_id)
     return text(f"{answer.action} {answer.content}")
 
@@ -90,10 +93,10 @@ async def test_the_user_may_take_longer_than_the_timeout(autojump_clock, era, gi
         assert await book(server) == told
 
 
-async def test_a_question_is_never_put_down_to_another_user(autojump_clock, era):
+async def test_a_question_is_never_put_down_to_another_user(autojump_clock, era, caplog):
     async def handler(question):
         await trio.sleep(1)
-        return {"seat": question.context.dependencies if question.context else "unknown"}
+        return {"seat": question.context.dependencies}
 
     async def ask_for(user):
         seats[user] = await book(server, user)
@@ -104,6 +107,8 @@ async def test_a_question_is_never_put_down_to_another_user(autojump_clock, era)
             nursery.start_soon(ask_for, user)
     assert "lee" not in seats["kim"] and "kim" not in seats["lee"]
     assert era == 2025 or ("kim" in seats["kim"] and "lee" in seats["lee"])
+    assert era == 2026 or "dismissed, as it does not say for which call" in caplog.text
+    assert "on_elicitation failed" not in caplog.text
 
 
 async def test_a_handlers_mistake_fails_the_call(era):

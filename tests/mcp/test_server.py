@@ -25,6 +25,7 @@ from tests.support.parking import parking_agent
 from trio_agents import (
     Agent,
     BlockingComponentError,
+    Conversation,
     DefinitionError,
     Dependencies,
     Document,
@@ -287,3 +288,16 @@ async def test_images_and_documents_go_as_such():
     async with in_memory(server) as ours:
         assert await ours.call("chart") == [chart]
         assert (await ours.call("report"))[1].data == pdf.data
+
+
+async def test_a_client_cannot_name_the_applications_own_conversation():
+    class Desk(Protocol):
+        async def chat(self, text: str, user: Annotated[str, Conversation]) -> str: ...
+
+    model = ScriptedModel(lambda request: " ".join(it.text for it in request.messages), repeat=True)
+    desk = Agent(model).implement(Desk)
+    await desk.chat("secret", "ada")
+    async with Client(mcp_server(desk)) as client:
+        for text in ("one", "two"):
+            result = await client.call_tool("chat", {"text": text, "user": "ada"})
+    assert result.content[0].text == "one one two"

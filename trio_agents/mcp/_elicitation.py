@@ -24,7 +24,7 @@ class Elicitation:
     """A server asks the user to fill in the form `schema`, or to visit `url`.
 
     `context` is that of the tool that the question is for. It is `None` outside an agent, and if
-    a server of a protocol before 2026 asks while it runs several tools, as it does not say which.
+    a server of a protocol before 2026 asks while it runs several tools of one call.
     """
 
     message: str
@@ -44,6 +44,10 @@ async def answer(
     own = current_wait.get()
     askers = [own] if own in waiting and own else [wait for wait in waiting if wait.may_ask]
     result = types.ElicitResult(action="cancel")
+    if len({wait.context and wait.context.invocation.id for wait in askers}) > 1:
+        # It could be shown to the wrong user.
+        logger.warning("an MCP server's question is dismissed, as it does not say for which call")
+        return result
 
     async def cancel_when_unwanted() -> None:
         for wait in askers:

@@ -7,11 +7,24 @@ from typing import Any
 
 from .._calling.streams import EventStream, TextStream
 from .._front.agent import Agent
-from .._front.declarations import Dependencies, marker_of
+from .._front.declarations import Conversation, Dependencies, marker_of
 from .._offload import is_async, name_of
 from .._tools.tool import AnyTool, Tool
 from .._typing.inspection import kind_of, resolve, signature_of
 from .._vocabulary.errors import BlockingComponentError, DefinitionError
+from .._vocabulary.messages import ToolCall
+
+
+class _Method(Tool[..., Any, Any]):
+    """A client names conversations only under `mcp/`, and so never the application's own."""
+
+    conversation: str | None = None
+
+    def convert(self, call: ToolCall) -> dict[str, Any]:
+        arguments = super().convert(call)
+        if self.conversation is not None and arguments[self.conversation] is not None:
+            arguments[self.conversation] = f"mcp/{arguments[self.conversation]}"
+        return arguments
 
 
 def _agent_tool(agent: Agent, description: str | None, dependencies: object) -> AnyTool:
@@ -34,12 +47,14 @@ def _method_tool(method: Callable[..., Any], dependencies: object) -> AnyTool:
             f"{name_of(method)} is a plain def, which a client could not cancel; make it async "
             "def, or pass the service's other methods one by one"
         )
-    ours = {
-        name: dependencies
+    marked = {
+        marker_of(resolve(parameter.annotation, method)): name
         for name, parameter in signature.parameters.items()
-        if marker_of(resolve(parameter.annotation, method)) is Dependencies
     }
-    return Tool(partial(method, **ours), method.__name__)
+    ours = {marked[Dependencies]: dependencies} if Dependencies in marked else {}
+    made = _Method(partial(method, **ours), method.__name__)
+    made.conversation = marked.get(Conversation)
+    return made
 
 
 def tools_of(source: object, description: str | None, dependencies: object) -> list[AnyTool]:
