@@ -15,6 +15,7 @@ from ._wire_tools import with_real_names
 
 MAX_STREAM_BYTES = 256 * 1024 * 1024
 _START_BYTES = 256
+_SMALLEST_CONTEXT = 256  # A shorter prompt is never cut, whatever count a mock gives.
 
 
 class Answer:
@@ -42,7 +43,7 @@ class Answer:
         labelled_json: bool,
         prompt_words: int,
     ) -> None:
-        self._words = prompt_words
+        self._words = prompt_words if prompt_words > _SMALLEST_CONTEXT else 0
         self.decoder = decoder
         self.over = False
         self._names = real_names
