@@ -226,6 +226,8 @@ class Lookup:
                 tool.convert(run.waiting.call)
         except (errors.FormatError, errors.ToolArgumentsError) as error:
             return str(error)
+        except Exception as error:  # A validator's own failure must not stop other calls' recovery.
+            return f"converting its arguments raised {type(error).__name__}"
         if run.started and needs_dependencies(run):
             dependencies = await self._dependencies_of(call, run.started)
             if type(dependencies) is LostDependencies:
