@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import partial
 
 import trio
@@ -237,6 +238,18 @@ async def _():
     for depth in (100, 1000, 10**6):
         with raises(ta.OutputError):
             await scripted('{"inner":' * depth + "1" + "}" * depth).run("go", output=Left)
+
+
+@row("Digits of a JSON number for a `Decimal`; size of a float for an `int`")
+async def _():
+    async def pay(amount: Decimal = Decimal(0), count: int = 0) -> None: ...
+
+    for name, fits, too_fine in (
+        ("amount", "1.23456789012345", "1.234567890123456"),
+        ("count", f"{2**53 - 1}.0", f"{2**53 + 1}.0"),
+    ):
+        assert (await told(pay, f'{{"{name}": {fits}}}')).status == "ok"
+        assert (await told(pay, f'{{"{name}": {too_fine}}}')).status == "error"
 
 
 @row("Faults reported for one wrong value")
