@@ -4,6 +4,7 @@ A live call applies each fact as it happens, and recovery applies the stored one
 whatever is asked of the ledger has the same answer before and after a crash.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
@@ -39,6 +40,7 @@ class Ledger:
     is_newly_decided = False  # Since it was last parked.
     has_crashed = False  # In its last life.
     lives = 1
+    _facts_by_call: defaultdict[Key, list[Fact]] | None = None
 
     def __init__(self) -> None:
         self.facts: list[Fact] = []
@@ -114,11 +116,14 @@ class Ledger:
 
     def facts_within(self, call: Key, new_key: Key) -> list[Fact]:
         """The facts of a call and of those inside it, moved to another key."""
-        size = len(call)
+        by_call = self._facts_by_call = self._facts_by_call or defaultdict(list)
+        for fact in self.facts[len(by_call[()]) :]:  # A commit asks this of each of its calls.
+            for size in range(0, len(fact.key) + 1, 3):
+                by_call[fact.key[:size]].append(fact)
         return [
-            evolve(fact, key=new_key + fact.key[size:]) if call != new_key else fact
-            for fact in self.facts
-            if fact.key[:size] == call and type(fact) not in _OF_THE_RECORD
+            evolve(fact, key=new_key + fact.key[len(call) :]) if call != new_key else fact
+            for fact in by_call[call]
+            if type(fact) not in _OF_THE_RECORD
         ]
 
     # The rules. Each is named for its fact.

@@ -6,7 +6,7 @@ from typing import Any
 from attrs import evolve
 
 from .errors import FormatError
-from .messages import Media, Message, ToolResultMessage
+from .messages import AssistantMessage, Media, Message, ToolCall, ToolResultMessage
 from .serialise import message_from_data, message_to_data
 
 LARGE = 16_384
@@ -28,10 +28,11 @@ def message_to_stored(message: Message) -> dict[str, Any]:
 def message_from_stored(data: Any) -> Any:
     """The reverse of `message_to_stored`, also through JSON. Else it raises `FormatError`."""
     message: Any = message_from_data(data)
-    names = [it for call in getattr(message, "tool_calls", ()) for it in (call.id, call.name)]
-    names += [message.call_id, message.name] if type(message) is ToolResultMessage else []
-    if not all(isinstance(it, str) for it in names):
-        raise FormatError("not a stored message: a tool call's name or id is not text")
+    texts = [message.call_id, message.name] if type(message) is ToolResultMessage else []
+    for part in message.parts if type(message) is AssistantMessage else ():
+        texts += (part.id, part.name) if type(part) is ToolCall else (getattr(part, "text", ""),)
+    if not all(isinstance(it, str) for it in texts):
+        raise FormatError("not a stored message: a name, an id or a text is not a string")
     if "files" not in data:
         return message
     try:
