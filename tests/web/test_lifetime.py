@@ -1,16 +1,24 @@
 """The app on a durable store, and how long it waits for a request."""
 
+import asyncio
 import json
+import signal
+import sys
+from contextlib import suppress
+from functools import partial
 
 import httpx
 import pytest
 import trio
 
+from tests.asyncio_bridge import support as bridge
 from tests.asyncio_bridge.support import Seats, in_asyncio
 from tests.asyncio_bridge.test_durable import leave_a_dead_call
 from tests.durable.world import World, booking, by_round, die_during
 from tests.support.parking import parking_agent
-from tests.web.support import BOOK, FOREVER, PATHS, Client, served, tools_in
+from tests.support.postgres import free_port
+from tests.support.trips import Ledger
+from tests.web.support import BOOK, FOREVER, PATHS, ROOT, Client, Trips, served, tools_in, until
 from trio_agents import Agent, UsageError
 from trio_agents.asyncio import AsyncioAgent, enter_in_trio
 from trio_agents.stores import SQLiteStore
@@ -51,6 +59,56 @@ async def test_an_asyncio_tool_runs_after_an_approval_on_an_app_with_no_lifespan
         assert (await client.follow(turn["id"]))["state"] == "committed"
     await app.shut_down()
     assert seats.booked == ["a"]
+
+
+@pytest.mark.parametrize(
+    "server",
+    [
+        "uvicorn tests.web.trips:mounted --factory --timeout-graceful-shutdown 0 --port {}",
+        "hypercorn tests.web.trips:mounted() -k trio -w 0 -b 127.0.0.1:{}",
+    ],
+    ids=["uvicorn", "hypercorn"],
+)
+async def test_with_no_lifespan_the_process_still_outlives_each_undo(server, tmp_path, monkeypatch):
+    pytest.importorskip(server.split()[0])
+    trips, port = Trips(tmp_path), free_port()
+    monkeypatch.setenv("TRIPS", str(tmp_path))
+    command = [sys.executable, "-m", *server.format(port).split()]
+    transport = httpx.AsyncHTTPTransport(retries=7, verify=False)
+
+    async def run_unstored():
+        with suppress(httpx.TransportError):
+            await client.post("/run", json={"prompt": "hold slowb"})
+
+    async with (
+        Client(base_url=f"http://127.0.0.1:{port}", transport=transport, timeout=20) as client,
+        trio.open_nursery() as nursery,
+    ):
+        process = await nursery.start(partial(trio.run_process, command, cwd=ROOT, check=False))
+        await client.do("/send", text="hold slowa")
+        nursery.start_soon(run_unstored)
+        await until(lambda: trips.ledger("") == ["book", "book"])
+        process.terminate()
+        for item in ("slowa", "slowb"):
+            await trio.sleep(0.3)  # Long enough for the server to give up on its requests.
+            trips.open(item)
+        with trio.fail_after(20):
+            await process.wait()
+    assert trips.ledger("slowa") == trips.ledger("slowb") == ["book", "unbook"]
+
+
+def test_with_no_lifespan_a_loop_that_ends_waits_for_the_undo():
+    ledger, model = Ledger(), ScriptedModel(BOOK, FOREVER, repeat=True)
+    app, handler = AgentApp(Agent(model, tools=[ledger.book])), signal.getsignal(signal.SIGTERM)
+
+    async def begin(number):
+        async with Client(transport=httpx.ASGITransport(app), base_url="http://localhost") as it:
+            await it.do("/send", text="go")
+        await bridge.until(lambda: len(model.requests) == 2 * number)
+
+    for number in (1, 2):
+        asyncio.run(begin(number))
+        assert len(ledger.undone) == number and signal.getsignal(signal.SIGTERM) is handler
 
 
 async def test_a_failing_store_does_not_keep_the_app_from_starting(tmp_path, caplog):

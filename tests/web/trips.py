@@ -11,6 +11,8 @@ from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
 import trio
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
 import trio_agents as ta
 from trio_agents.deltas import ToolCallDelta
@@ -255,3 +257,8 @@ async def app():
 
 def on_file():
     return AgentApp(make_agent(SQLiteStore(FOLDER / "db")))
+
+
+def mounted():
+    """It gets no lifespan events."""
+    return Starlette(routes=[Mount("", AgentApp(agent))])

@@ -18,11 +18,12 @@ from ..asyncio import AsyncioAgent
 from ..asyncio._either_loop import from_trio, on_trio, require_asyncio
 from . import _console, _endpoints
 from ._access import Auth, ConsoleAuth, Gate, identify_operator
-from ._asgi import Endpoint, Exchange, PageFile, told_of_shutdown
+from ._asgi import Endpoint, Exchange, PageFile
 from ._bodies import check, read_body
 from ._calls import Options, UserCalls
 from ._failures import Refusal
 from ._following import Client
+from ._lifetime import Lifetime
 
 _LONGEST_APPROVAL = 365 * 86_400.0  # JSON, in which a call keeps it, has no infinity.
 
@@ -91,6 +92,7 @@ class AgentApp:
             approval_timeout=min(approval_timeout, _LONGEST_APPROVAL),
         )
         self._calls = UserCalls(self.agent, self._options)
+        self._lifetime = Lifetime(self._calls.host)
         self._router: ASGIApp = Router([*self._routes(page, console)], lifespan=self.lifespan)
         if self._gate.origins:
             self._router = CORSMiddleware(
@@ -120,19 +122,15 @@ class AgentApp:
 
     async def shut_down(self) -> None:
         """Answer new calls with a 503, hand background calls over, and undo the others."""
-        await on_trio(self._calls.shut_down)
+        await on_trio(self._calls.host.close)
 
     @asynccontextmanager
     async def lifespan(self, app: object = None) -> AsyncIterator[None]:
         """Recovers calls at the start, and shuts down at the end. A mount passes it on."""
         if self._is_for_asyncio:
             require_asyncio()
-        await on_trio(self._calls.host.start)
-        try:
-            with told_of_shutdown(self._calls.host.close_soon):
-                yield
-        finally:
-            await self.shut_down()
+        async with self._lifetime.lifespan():
+            yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -147,9 +145,8 @@ class AgentApp:
     async def _for_user(
         self, shape: type[Any], handler: _endpoints.Handler, request: Request, send: Send
     ) -> object:
-        if not self._calls.host.has_started:
-            # Before the hook, whose context variables the runner's own calls must not inherit.
-            await on_trio(self._calls.host.runner)
+        # Before the hook, whose context variables the runner's own calls must not inherit.
+        await self._lifetime.ensure_started()
         user = await self._gate.identify(request)
         if request.method == "POST":
             body = await read_body(request, shape, self._options.max_body)

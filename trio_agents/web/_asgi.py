@@ -1,15 +1,10 @@
 """The plumbing between a server and the app's handlers."""
 
 import hashlib
-import os
-import signal
-import threading
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import PurePath
-from types import FrameType
-from typing import Any
 
 import trio
 from starlette.exceptions import HTTPException
@@ -100,40 +95,3 @@ class Exchange:
     async def _discard(self) -> None:
         while (await self._receive())["type"] != "http.disconnect":
             pass
-
-
-@contextmanager
-def told_of_shutdown(close_soon: Callable[[Callable[[], None] | None], None]) -> Iterator[None]:
-    """Listen in on the signals that end the process. `close_soon` takes what is to follow.
-
-    uvicorn sends the lifespan's end only after the last response, and a stream may have no end
-    until the app knows of the shutdown. hypercorn's Trio worker does not handle SIGTERM at all.
-    """
-    before: dict[int, Any] = {}
-    process = os.getpid()
-    if threading.current_thread() is threading.main_thread():
-        terminate, interrupt = signal.getsignal(signal.SIGTERM), signal.getsignal(signal.SIGINT)
-        if callable(terminate) or terminate is signal.SIG_DFL:
-            before[signal.SIGTERM] = terminate
-        if callable(terminate) and interrupt == terminate:  # Any other is no server's.
-            before[signal.SIGINT] = interrupt
-
-    def listen_in(number: int, frame: FrameType | None) -> None:
-        if callable(handler := before[number]):
-            close_soon(None)
-            handler(number, frame)
-        elif os.getpid() != process:  # A forked child has the handler, and none of the calls.
-            signal.signal(number, handler)
-            signal.raise_signal(number)
-        else:
-            signal.signal(number, handler)
-            close_soon(lambda: os.kill(process, number))
-
-    for number in before:
-        signal.signal(number, listen_in)
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            if signal.getsignal(number) is listen_in:
-                signal.signal(number, handler)

@@ -66,24 +66,14 @@ class UserCalls:
     def __init__(self, agent: Agent, options: Options) -> None:
         self.agent, self.options = agent, options
         self.host, self.conversations = Host(agent, options.output), Conversations(agent)
-        # Calls with no conversation store nothing, so the runner does not have them.
-        self.unstored: dict[trio.CancelScope, trio.Event] = {}
 
     async def admit(self) -> Runner[Any]:
         runner = await self.host.runner()
-        if runner.running + len(self.unstored) >= self.options.max_calls:
+        if runner.running + len(self.host.unstored) >= self.options.max_calls:
             raise Refusal(
                 503, "busy", "The server has too many calls.", advice="Try again shortly."
             )
         return runner
-
-    async def shut_down(self) -> None:
-        self.host.close_soon()
-        for scope in (unstored := dict(self.unstored)):
-            scope.cancel()
-        await self.host.close()
-        for over in unstored.values():
-            await over.wait()
 
     def call_options(self, user: User, **web: object) -> CallOptions:
         web["depends_on_id"] = user.dependencies is user.id

@@ -34,13 +34,11 @@ class Host:
 
     def __init__(self, agent: Agent, output: object) -> None:
         self.is_closing = False
+        # Calls with no conversation store nothing, so the runner does not have them.
+        self.unstored: dict[trio.CancelScope, trio.Event] = {}
         self._agent, self._output = agent, output
         self._session: _Session | None = None
         self._lent = OrderedDict[str, Any]()
-
-    @property
-    def has_started(self) -> bool:
-        return self._session is not None or self.is_closing
 
     async def start(self) -> None:
         self.is_closing = False
@@ -65,6 +63,10 @@ class Host:
             async with background as session.runner:
                 session.is_open.set()
                 await session.leave.wait()
+                for scope in self.unstored:
+                    scope.cancel()
+            while self.unstored:
+                await next(iter(self.unstored.values())).wait()
         except Exception:
             logger.exception("the app's runner failed, and the next request opens another")
         finally:
@@ -84,9 +86,12 @@ class Host:
 
     async def close(self) -> None:
         self.close_soon()
+        with trio.CancelScope(shield=True):  # It is bounded by the calls' limits.
+            await self.wait_until_closed()
+
+    async def wait_until_closed(self) -> None:
         if self._session is not None:
-            with trio.CancelScope(shield=True):  # It is bounded by the calls' limits.
-                await self._session.has_left.wait()
+            await self._session.has_left.wait()
 
     # Dependencies are never stored. A user's id can be made again anywhere. Any others are known
     # to the worker that began the call, and to each on which its user has since asked about it.

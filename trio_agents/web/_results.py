@@ -43,14 +43,14 @@ async def _run_unstored(calls: UserCalls, client: Client, message: UserMessage) 
     await calls.admit()
     options = calls.call_options(client.user)
     with trio.CancelScope() as scope:
-        calls.unstored[scope] = over = trio.Event()
+        calls.host.unstored[scope] = over = trio.Event()
         try:
             return await calls.agent.run(message, output=calls.options.output, **options)
         except errors.OnCommitError as error:
             report(error)
             raise
         finally:
-            del calls.unstored[scope]
+            del calls.host.unstored[scope]
             over.set()
     raise Refusal.of(STOPPED)
 
