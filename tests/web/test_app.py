@@ -6,6 +6,7 @@ import pytest
 import trio
 import trio.testing
 
+from tests.support.parking import parking_agent
 from tests.support.trips import Ledger, assert_valid, statuses
 from tests.web.support import (
     BOOK,
@@ -20,8 +21,20 @@ from tests.web.support import (
     text_in,
     until,
 )
-from trio_agents import Agent, Citation, Image, Limits, ModelError, tool
+from trio_agents import (
+    Agent,
+    Audio,
+    Calls,
+    Citation,
+    Document,
+    Image,
+    Limits,
+    ModelError,
+    Video,
+    tool,
+)
 from trio_agents.deltas import TextEnd
+from trio_agents.stores import MemoryStore
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 from trio_agents.web import AgentApp, ask_browser
 
@@ -274,6 +287,35 @@ async def test_files_come_as_data_and_never_as_urls(path):
         statuses = [(await client.post(path, json=it)).status_code for it in bodies]
         assert statuses == [200, 400, 400, 400]
     assert model.requests[0].messages[0].parts == (Image(b"png", "image/png"),)
+
+
+async def test_each_kind_of_file_reaches_the_model_as_that_kind_and_comes_back_so():
+    kinds = {"image": Image, "audio": Audio, "video": Video, "document": Document}
+    types = dict(zip(kinds, ["image/png", "audio/wav", "video/mp4", "text/csv"], strict=True))
+    url = "data:;base64,YQ=="
+    content = [
+        {"type": kind, "source": {"type": "data", "value": "YQ==", "mimeType": it}}
+        for kind, it in types.items()
+    ]
+    parts = [{"type": "file", "mediaType": it, "url": url} for it in types.values()]
+    messages = [{"role": "user", "content": content, "parts": parts}]
+    model = ScriptedModel("ok", repeat=True)
+    async with served(Agent(model)) as client:
+        await client.say("", files=[{"media_type": it, "url": url} for it in types.values()])
+        for path in STREAMS:
+            await client.post(path, json=body_for(path) | {"messages": messages})
+        shown = events_in((await client.post("/ag-ui/connect", json=body_for("/ag-ui"))).text)
+    files = tuple(kinds[kind](b"a", it) for kind, it in types.items())
+    assert [it.messages[-1].parts for it in model.requests] == [files] * 3
+    assert shown[-2]["messages"][0]["content"] == content
+
+
+async def test_a_call_with_no_conversation_that_parks_gives_its_id_as_the_reference(caplog):
+    agent = parking_agent(MemoryStore())
+    async with served(agent) as client:
+        error = await client.do("/run", 409, prompt="go", conversation=None)
+        assert (await Calls(agent.store).get(error["reference"])).state == "parked"
+    assert error["code"] == "parked" and "failed" not in caplog.text
 
 
 @pytest.mark.parametrize("extra", ["a note", {"priority": 1}])

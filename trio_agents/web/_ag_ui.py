@@ -10,7 +10,7 @@ import msgspec
 
 from .._tools.approval import Allow, Answer, Decision, Deny
 from .._vocabulary.json import dumps
-from .._vocabulary.messages import Image, InputPart
+from .._vocabulary.messages import InputPart, kind_of
 from .._vocabulary.results import Rewound
 from ._bodies import check
 from ._conversations import Past
@@ -43,7 +43,7 @@ def _part(part: object) -> InputPart:
         case {"type": "text", "text": str(text)}:
             return text
         case {
-            "type": "image" | "document",
+            "type": "image" | "audio" | "video" | "document",
             "source": {"type": "data", "value": str(data), "mimeType": str(media_type)},
             **rest,
         }:
@@ -159,7 +159,7 @@ def _content_part(part: InputPart) -> dict[str, Any]:
         data = b64encode(part.data).decode()
         source = {"type": "data", "value": data, "mimeType": part.media_type}
     about = {"metadata": {"filename": part.name}} if part.name else {}
-    return {"type": "image" if isinstance(part, Image) else "document", "source": source, **about}
+    return {"type": kind_of(part), "source": source, **about}
 
 
 def _result(tool: Tool) -> dict[str, Any]:

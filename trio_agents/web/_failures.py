@@ -130,6 +130,8 @@ def report(error: Exception) -> Refusal:
     """Log an error under a reference that the client can quote."""
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, errors.CallParkedError):
+        return Refusal.of(PARKED, reference=error.call_id)
     reference = os.urandom(4).hex()
     if isinstance(error, errors.InputRejectedError):
         logger.info("a request was refused (reference %s)", reference)

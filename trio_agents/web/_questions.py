@@ -12,7 +12,7 @@ from .._tools.approval import Decision
 from .._tools.tool import Tool
 from .._vocabulary.errors import DefinitionError
 from .._vocabulary.json import dumps, mend_surrogates
-from .._vocabulary.messages import Document, Image, InputPart, UserMessage
+from .._vocabulary.messages import MEDIA_KINDS, Document, InputPart, UserMessage
 from .._vocabulary.requests import ToolSpec
 from ._failures import bad_request
 
@@ -61,7 +61,7 @@ def attachment(base64: str, media_type: str, name: object = None) -> InputPart:
     name = mend_surrogates(name)[:255] if isinstance(name, str) and name else None
     with suppress(msgspec.ValidationError, ValueError):
         if (data := msgspec.convert(base64, bytes)) and _MEDIA_TYPE.fullmatch(kind):
-            return (Image if kind.startswith("image/") else Document)(data, kind, name=name)
+            return MEDIA_KINDS.get(kind.partition("/")[0], Document)(data, kind, name=name)
     raise bad_request("A file needs base64 data and a media type.")
 
 
@@ -72,7 +72,7 @@ def from_data_url(url: str, media_type: str, name: object) -> InputPart:
     return attachment(data, media_type, name)
 
 
-UNSUPPORTED_PART = "A message holds text, and images or documents as data rather than URLs."
+UNSUPPORTED_PART = "A message holds text, and files as data rather than URLs."
 NOT_FROM_USER = "The last message must be from the user, or decide on a tool call that waits."
 
 
