@@ -235,6 +235,7 @@ def test_regenerate_edit_and_undo(chat, trips):
     before = text.inner_text()
     chat.button("Regenerate answer").click()
     expect(text).to_have_text(re.compile(f"^(?!{before})Booked old"))
+    expect(page.locator("#announcer")).to_have_text(re.compile(f"^(?!{before})Booked old"))
     chat.is_idle()
     trips.open("new")
     chat.button("Edit message").click()
@@ -252,6 +253,29 @@ def test_regenerate_edit_and_undo(chat, trips):
     assert trips.ledger("new") == ["book", "mail", "unbook"]
 
 
+def test_an_edit_is_in_view_and_names_what_it_takes_back(chat):
+    chat.page.set_viewport_size(PHONE | {"height": 500})
+    for text in ("book first", "book second"):
+        chat.say(text)
+        expect(chat.page.locator("#announcer")).to_contain_text(text.replace("book", "Booked"))
+    chat.button("Edit message").first.dispatch_event("click")
+    editor = chat.page.locator(".editor")
+    expect(editor.locator("li")).to_have_text(["book item: first", "book item: second"])
+    expect(editor).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("first", ["hold", "hang", "pay"])
+def test_retry_sends_again_what_was_added_to_a_message(chat, first):
+    chat.say(text := f"{first} added")
+    expect(chat.button("Allow" if first == "pay" else "Stop and undo")).to_be_visible()
+    chat.say("also on Tuesday")
+    label = "Queued until the request above" if first == "pay" else "Queued for the next step"
+    expect(chat.page.locator(".queued")).to_contain_text(label)
+    chat.stop()
+    chat.button("Retry").click()
+    chat.shows(prompts=[f"{text} also on Tuesday"])
+
+
 def test_files_and_images(chat):
     page = chat.page
     expect(page).to_have_title("Trips")
@@ -261,8 +285,13 @@ def test_files_and_images(chat):
     )
     expect(chat.alerts).to_contain_text("big.pdf is too large")
     expect(chat.button("Remove ticket.pdf")).to_be_visible()
+    page.locator("#picker").set_input_files(
+        {"name": "A.TS", "mimeType": "video/mp2t", "buffer": b"a"}
+    )
+    expect(chat.button("Remove A.TS")).to_be_visible()
     chat.say("see")
-    chat.shows(texts=["You said: see ticket.pdf (3 bytes)"])
+    chat.shows(texts=["You said: see ticket.pdf (3 bytes) A.TS (1 bytes)"])
+    assert chat.post("history")["turns"][0]["prompt"]["files"][1]["media_type"] == "text/plain"
     chat.is_idle()
     chat.say("draw")
     expect(page.get_by_alt_text("map.png")).to_have_js_property("naturalWidth", 200)

@@ -155,6 +155,8 @@ class Conversations:
                 adopt(transcript := self.opening(record, history.turns), record)
                 if is_open and transcript.status.is_final:
                     transcript.status = RUNNING
+                for message in () if is_open else record.queued:
+                    transcript.steer(message)
                 found += [transcript] if transcript.prompt is not None else []
         return found
 

@@ -6,7 +6,7 @@ import { Conversation, isOpen } from "./conversation.js";
 import { $, h, patch, scheduler } from "./dom.js";
 import { bubble } from "./parts.js";
 import { Sidebar, addressOf } from "./sidebar.js";
-import { queuedView, standing, turnView, waitView } from "./turn.js";
+import { queuedView, standing, turnView, waitView, wholeMessage } from "./turn.js";
 import { button, dialog, icon, iconButton, notice, toolList } from "./widgets.js";
 
 const redraw = scheduler(draw);
@@ -32,7 +32,7 @@ function open(id) {
     task: null,
     problem: null,
     unsent: null,
-    wasOpen: false,
+    announced: null,
     isAtEnd: true,
   };
   conversation = new Conversation(id ?? newId(), changed);
@@ -54,7 +54,7 @@ function changed(what, vanished) {
     sidebar.refresh();
     const [lost] = vanished;
     if (lost?.prompt && !view.stopping.has(lost.id)) {
-      composer.restore(lost.prompt);
+      composer.restore(wholeMessage(lost));
       complain({ message: "The server has no record of your last message.", advice: "What it had done may stand, so check before you send it again." });
     }
     forgetIfArrived();
@@ -194,7 +194,7 @@ async function undo(turn) {
   await takingBack("Undoing this turn", async (force) => {
     const { undone } = await here.act("rewind", { last: turn.id, force });
     if (here !== conversation) return;
-    if (composer.isEmpty) composer.message = turn.prompt ?? {};
+    if (composer.isEmpty) composer.message = wholeMessage(turn);
     if (undone.length) view.problem = { undone };
   });
 }
@@ -207,7 +207,7 @@ const actions = {
   hurry: () => attempt("retry", { conversation: conversation.id }),
   regenerate: (turn) => takingBack(null, () => conversation.act("regenerate", { last: turn.id })),
   edit(id) {
-    view.editing = id;
+    Object.assign(view, { editing: id, isAtEnd: false });
     redraw();
   },
   // The card takes it and not its button, so that a stray Enter allows nothing.
@@ -247,13 +247,14 @@ function turnsView() {
   const ui = {
     ...view,
     ...actions,
+    turns,
     now: conversation.now,
     quietFor: (Date.now() - conversation.newsAt) / 1000,
     running: open.find((it) => it.state !== "waiting")?.id,
     lastStored: conversation.lastStored?.id,
     canRewind: about?.can_rewind,
     isOffline: Boolean(failure),
-    isBusy: Boolean(open.length || outgoing || view.task),
+    isBusy: Boolean(open.length || outgoing || view.task || conversation.isAheadOfHistory),
   };
   const last = turns.findLast((it) => it.parts);
   const drawn = turns.map((turn) => {
@@ -300,10 +301,21 @@ function draw() {
     isSending: Boolean(outgoing),
     maxBody: about?.max_body,
   });
-  const last = turns.findLast((it) => it.parts);
-  if (open.length) $("announcer").textContent = "";
-  else if (view.wasOpen && last?.state === "committed") $("announcer").textContent = last.parts.findLast((it) => it.type === "text")?.text.slice(0, 2000) ?? "Done.";
-  view.wasOpen = open.length > 0;
+  if (about) announce(turns);
+}
+
+// A screen reader is told each answer that was not there when the conversation was opened.
+function announce(turns) {
+  const words = (turn) => turn.parts.findLast((it) => it.type === "text")?.text.slice(0, 2000) ?? "Done.";
+  const key = (turn) => `${turn.id} ${words(turn)}`; // A regenerated answer keeps its id.
+  const answered = turns.filter((it) => it.state === "committed");
+  const last = answered.at(-1);
+  view.announced ??= new Set(answered.map(key));
+  if (turns.some(isOpen)) $("announcer").textContent = "";
+  else if (last && !view.announced.has(key(last))) {
+    view.announced.add(key(last));
+    $("announcer").textContent = words(last);
+  }
 }
 
 // The end stays in view until the reader scrolls up.

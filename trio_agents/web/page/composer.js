@@ -6,13 +6,14 @@ import { icon, iconButton } from "./widgets.js";
 
 // The Stop button appears where Send was.
 const DOUBLE_CLICK = 500;
-// Browsers give these no type.
-const TYPES = { md: "text/markdown", log: "text/plain", yaml: "text/plain", yml: "text/plain", toml: "text/plain" };
+// Browsers give these text files no type, or a wrong one: a .ts is a film, and on Windows a .csv is Excel's.
+const PLAIN_TEXT = "go ini jsx kt log rb rs sh sql toml ts tsx yaml yml".split(" ");
+const TYPES = new Map([["md", "text/markdown"], ["csv", "text/csv"], ...PLAIN_TEXT.map((it) => [it, "text/plain"])]);
 
 const read = (file) =>
   new Promise((resolve, reject) => {
     const reader = new FileReader();
-    const media_type = file.type || TYPES[file.name.split(".").pop().toLowerCase()] || "application/octet-stream";
+    const media_type = TYPES.get(file.name.split(".").pop().toLowerCase()) || file.type || "application/octet-stream";
     reader.onload = () => resolve({ name: file.name, media_type, url: reader.result });
     reader.onerror = reject;
     reader.readAsDataURL(file);

@@ -61,6 +61,11 @@ export class Conversation {
     return this.turns.filter(isOpen);
   }
 
+  // A stream's end does not say whether its turn was stored, which a retry or an edit must know.
+  get isAheadOfHistory() {
+    return this.#live !== null;
+  }
+
   get lastStored() {
     return this.#stored.findLast((turn) => turn.stored);
   }

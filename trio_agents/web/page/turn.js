@@ -11,8 +11,16 @@ const LONG_SECONDS = 30;
 const toolsOf = (turn) => turn.parts.filter((it) => it.type === "tool");
 const innermost = (tools) => tools.filter((tool) => !tools.some((it) => it.parent === tool.id));
 export const standing = (turn) => toolsOf(turn).filter((it) => it.stands);
+const notTaken = (queued, parts) => queued.filter((message) => !parts.some((it) => it.type === "user" && it.text === message.text));
 const listed = (label, tools) => (tools?.length ? [label, toolList(tools)] : []);
 const reference = (why) => why.reference && h("p", { class: "reference" }, `Reference ${why.reference}`);
+
+// All that the user said in a turn, so that sending it again loses nothing that they added.
+export function wholeMessage({ prompt, parts, queued = [] }) {
+  const taken = parts.filter((it) => it.type === "user");
+  const said = [prompt ?? {}, ...taken, ...notTaken(queued, parts)];
+  return { text: said.map((it) => it.text).filter(Boolean).join("\n\n"), files: said.flatMap((it) => it.files ?? []) };
+}
 
 function awaited(turn, ui) {
   if (turn.state === "undoing" || ui.stopping.has(turn.id)) return "Stopping, and undoing what was done";
@@ -73,16 +81,18 @@ function endingView(turn, ui, isLast) {
     why.code !== "stopped" && why.code !== "expired" && reference(why),
   ];
   const mayRetry = isLast && !ui.isBusy && !why.committed && why.code !== "not_undone";
-  const action = why.code === "too_long" ? button("New chat", ui.newChat) : mayRetry && button("Retry", () => ui.resend(turn, turn.prompt));
+  const action = why.code === "too_long" ? button("New chat", ui.newChat) : mayRetry && button("Retry", () => ui.resend(turn, wholeMessage(turn)));
   const tone = why.standing && why.code === "stopped" ? "warn" : { stopped: "undo", expired: "warn" }[why.code] ?? "bad";
   return notice(tone, why.code === "not_undone" ? "Not everything could be undone." : why.message, details, [action], { "data-icon": why.standing && "alert" });
 }
 
 function editorView(turn, ui) {
+  const { text: before, files } = wholeMessage(turn);
+  const done = ui.turns.slice(ui.turns.indexOf(turn)).flatMap((it) => (it.parts ? standing(it) : []));
   const submit = (event) => {
     event.preventDefault();
     const text = event.target.elements.text.value.trim();
-    if (text || turn.prompt.files) ui.resend(turn, { ...turn.prompt, text });
+    if (text || files.length) ui.resend(turn, { text, files });
   };
   const onkeydown = (event) => {
     if (event.key === "Escape") ui.edit(null);
@@ -92,18 +102,20 @@ function editorView(turn, ui) {
     }
   };
   const created = (field) => {
-    field.value = turn.prompt.text ?? "";
+    field.value = before;
     field.focus();
+    field.form.scrollIntoView({ block: "nearest" });
   };
   return h(
     "form",
     { class: "editor", key: "editor", onsubmit: submit },
-    filesView(turn.prompt.files),
+    filesView(files),
     h("textarea", { name: "text", "aria-label": "Your edited message", rows: 2, onkeydown, created }),
+    done.length > 0 && h("div", { class: "taken-back" }, h("p", null, "Sending it takes these back, where it can:"), toolList(done)),
     h(
       "div",
       { class: "choices" },
-      h("p", { class: "faint" }, "This takes back what was done from here on."),
+      h("p", { class: "faint" }, "It replaces this message and all that follows."),
       button("Cancel", () => ui.edit(null)),
       h("button", { class: "button primary", disabled: ui.isBusy }, "Save and send"),
     ),
@@ -143,16 +155,18 @@ export const queuedView = (message, label) =>
 
 export function turnView(turn, ui, isLast) {
   if (!turn.parts) return noteView(turn);
-  const taken = turn.parts.filter((it) => it.type === "user").map((it) => it.text);
-  const queued = (turn.queued ?? []).filter((it) => !taken.includes(it.text));
+  // A call that waits stores what is sent to it, but its model has not seen that yet.
+  const isParked = turn.state === "waiting";
+  const parts = isParked ? turn.parts.slice(0, turn.parts.findLastIndex((it) => it.type !== "user") + 1) : turn.parts;
+  const queued = [...turn.parts.slice(parts.length), ...notTaken(turn.queued ?? [], turn.parts)];
   return h(
     "article",
     { class: isLast ? "turn last" : "turn", key: turn.replaces ?? turn.id, "data-state": turn.state },
     turn.prompt && promptView(turn, ui, isLast),
-    h("div", { class: "answer" }, turn.parts.map((part, at) => partView(part, at, turn, ui))),
+    h("div", { class: "answer" }, parts.map((part, at) => partView(part, at, turn, ui))),
     !isOpen(turn) && sourcesView(turn.parts),
     isOpen(turn) ? progressView(turn, ui) : endingView(turn, ui, isLast),
     !isOpen(turn) && actionsView(turn, ui, isLast),
-    queued.map((it) => queuedView(it, "Queued for the next step")),
+    queued.map((it) => queuedView(it, isParked ? "Queued until the request above is settled" : "Queued for the next step")),
   );
 }
