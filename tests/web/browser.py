@@ -26,11 +26,13 @@ class Chat:
         return parse_qs(urlsplit(self.page.url).query)["c"][0]
 
     def start_over(self, url):
+        """Goes to a new chat as the Back button would, which is quicker than loading the page."""
         for other in self.page.context.pages[1:]:
             other.close()
         self.page.unroute_all()
         self.page.set_viewport_size({"width": 1280, "height": 720})
-        self.page.goto(url)
+        self.page.evaluate("(url) => (history.pushState(null, '', url), onpopstate())", url)
+        expect(self.page.locator("body.empty")).to_be_attached()
 
     def button(self, name):
         return self.page.get_by_role("button", name=name, exact=True)

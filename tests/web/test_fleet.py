@@ -90,7 +90,10 @@ def fleet(tmp_path_factory):
 @pytest.fixture(scope="module")
 def chats(browser, fleet):
     with ExitStack() as stack:
-        yield [stack.enter_context(open_chat(browser, fleet.url)) for _ in range(3)]
+        yield [
+            stack.enter_context(open_chat(browser, fleet.url, reduced_motion="reduce"))
+            for _ in range(3)
+        ]
 
 
 def reload(fleet, chats, item):
@@ -111,7 +114,6 @@ def kill_a_worker(fleet, chats, item):
 
 
 def restart_both(fleet, chats, item):
-    fleet.start()
     for worker in fleet.workers.values():
         worker.terminate()
     assert [worker.wait(20) for worker in fleet.workers.values()] == [0, 0]
@@ -119,10 +121,11 @@ def restart_both(fleet, chats, item):
     fleet.start()
 
 
-@pytest.mark.parametrize("disturb", [reload, cut_the_network, kill_a_worker, restart_both])
+@pytest.mark.parametrize("disturb", [reload, cut_the_network, restart_both, kill_a_worker])
 def test_the_page_the_history_and_the_ledger_agree(fleet, chats, disturb):
     kept, paid, stopped = (f"{disturb.__name__}-{it}" for it in ("kept", "paid", "stopped"))
     answering, approving, stopping = chats
+    fleet.start()
     for chat, text in zip(chats, [f"hold {kept}", f"pay {paid}", f"hold {stopped}"], strict=True):
         chat.start_over(fleet.url)
         chat.say(text)

@@ -10,13 +10,20 @@ import pytest
 from tests.web.support import MODULES, Trips
 
 
+@pytest.fixture(scope="module")
+def trips(tmp_path_factory):
+    trips = Trips(tmp_path_factory.mktemp("trips"))
+    with trips.serve(store="db") as (_, trips.url):
+        yield trips
+
+
 @pytest.mark.parametrize("sdk", ["ai", "ai6"])
-def test_each_protocols_own_ways_work(sdk, tmp_path):
+def test_each_protocols_own_ways_work(sdk, request):
     if not (MODULES and shutil.which("node") and Path(MODULES, sdk).exists()):
         pytest.skip(f"needs node, and {sdk} in TRIO_AGENTS_NODE_MODULES")
-    with Trips(tmp_path).serve(store="db") as (_, url):
-        command = ["node", Path(__file__).with_name("clients.mjs"), url, tmp_path, MODULES, sdk]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=90)
+    trips, script = request.getfixturevalue("trips"), Path(__file__).with_name("clients.mjs")
+    command = ["node", script, trips.url, trips.folder, MODULES, sdk]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=90)
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     faults = [f"{name}\n{outcome}" for name, outcome in report.items() if outcome != "ok"]

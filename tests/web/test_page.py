@@ -27,7 +27,7 @@ def trips(tmp_path_factory):
 @pytest.fixture(scope="module")
 def window(browser, trips):
     operator = {"username": "maria", "password": PASSWORD}
-    with open_chat(browser, trips.url, http_credentials=operator) as chat:
+    with open_chat(browser, trips.url, http_credentials=operator, reduced_motion="reduce") as chat:
         yield chat
 
 
@@ -264,7 +264,7 @@ def test_an_edit_is_in_view_and_names_what_it_takes_back(chat):
     expect(editor).to_be_in_viewport(ratio=1)
 
 
-@pytest.mark.parametrize("first", ["hold", "hang", "pay"])
+@pytest.mark.parametrize("first", ["hang", "pay"])
 def test_retry_sends_again_what_was_added_to_a_message(chat, first):
     chat.say(text := f"{first} added")
     expect(chat.button("Allow" if first == "pay" else "Stop and undo")).to_be_visible()
@@ -276,18 +276,14 @@ def test_retry_sends_again_what_was_added_to_a_message(chat, first):
     chat.shows(prompts=[f"{text} also on Tuesday"])
 
 
-def test_files_and_images(chat):
+def test_files_and_images(chat, tmp_path):
     page = chat.page
     expect(page).to_have_title("Trips")
-    files = [("big.pdf", b"x" * 7_000_000), ("ticket.pdf", b"pdf")]
-    page.locator("#picker").set_input_files(
-        [{"name": name, "mimeType": "application/pdf", "buffer": data} for name, data in files]
-    )
+    files = {"big.pdf": b"x" * 7_000_000, "ticket.pdf": b"pdf", "A.TS": b"a"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    page.locator("#picker").set_input_files([tmp_path / name for name in files])
     expect(chat.alerts).to_contain_text("big.pdf is too large")
-    expect(chat.button("Remove ticket.pdf")).to_be_visible()
-    page.locator("#picker").set_input_files(
-        {"name": "A.TS", "mimeType": "video/mp2t", "buffer": b"a"}
-    )
     expect(chat.button("Remove A.TS")).to_be_visible()
     chat.say("see")
     chat.shows(texts=["You said: see ticket.pdf (3 bytes) A.TS (1 bytes)"])

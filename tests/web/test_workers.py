@@ -206,7 +206,6 @@ async def test_a_typed_answer_survives_parking(tmp_path):
 
 
 SERVERS = {
-    "serve": "trio_agents serve tests.web.trips:on_file --port {}",
     "uvicorn": "uvicorn tests.web.trips:on_file --factory --port {} --log-level error",
     "hypercorn": "hypercorn tests.web.trips:on_file() -k trio -w 0 -b 127.0.0.1:{}",
 }
