@@ -17,7 +17,7 @@ from trio_agents import (
     transaction,
 )
 from trio_agents.events import Handoff
-from trio_agents.guardrails import Reject, Rewrite
+from trio_agents.guardrails import Reject, Reprompt, Rewrite
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 
 TRANSFER = tool_call("transfer_to_billing")
@@ -139,3 +139,55 @@ async def test_cancelled_at_any_point_it_is_all_or_nothing(autojump_clock, mode)
         assert_valid(await triage.store.read("c"))
 
     assert await cancellation_sweep(scenario) > 20
+
+
+async def test_the_next_turn_in_a_transaction_starts_with_the_agent_that_took_over(bank):
+    triage, _ = pair(bank, [TRANSFER], ["Hello.", "Still me."])
+    async with transaction():
+        agents = [(await triage.run("Hi", conversation="c")).agent for _ in range(2)]
+    assert agents == ["billing", "billing"]
+
+
+async def test_history_tells_only_of_the_handoff_that_happened():
+    @tool(ends_call=True)
+    async def close() -> str:
+        return "Closed."
+
+    targets = [Agent(ScriptedModel("Hello."), name=name) for name in "bc"]
+    to_b, to_c = tool_call("transfer_to_b"), tool_call("transfer_to_c")
+    model = ScriptedModel([to_b, to_c], [to_b, tool_call("close")])
+    agent = Agent(model, name="a", handoffs=targets, tools=[close])
+    results = [await agent.run("Hi") for _ in range(2)]
+    assert [(it.agent, statuses(it.messages)) for it in results] == [
+        ("b", ["ok", "error"]),
+        ("a", ["error", "ok"]),
+    ]
+
+
+async def test_both_agents_validators_apply():
+    def refusing(word):
+        async def validate(output, invocation):
+            return Reprompt("No.") if word in output else None
+
+        return validate
+
+    second = Agent(ScriptedModel("a", "b", "c"), name="billing", output_validator=refusing("b"))
+    first = Agent(ScriptedModel(TRANSFER), handoffs=[second], output_validator=refusing("a"))
+    async with first.stream_text("Hi") as pieces:
+        assert [piece async for piece in pieces] == ["c"]
+
+
+async def test_middleware_can_refuse_a_handoff(bank):
+    class Refuse:
+        async def around_tool(self, call, context, proceed):
+            return "Not allowed."
+
+    triage, _ = pair(bank, [TRANSFER, "Sorry."], [], middleware=[Refuse()])
+    assert (await triage.run("Hi")).agent == "triage"
+
+
+async def test_agents_that_a_function_makes_anew_may_hand_to_each_other():
+    def make(name, other, answer):
+        return Agent(ScriptedModel(answer), name=name, handoffs=lambda: [make(other, name, "Hi.")])
+
+    assert (await make("triage", "billing", TRANSFER).run("Hello")).agent == "billing"

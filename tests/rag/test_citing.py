@@ -135,7 +135,8 @@ def test_the_commands_set_and_filter_by_metadata(command, tmp_path):
     ):
         out = command("search", "word", *(f"--where={each}" for each in conditions))
         assert sorted(re.findall(r"(\w)\.txt", out)) == list(expected), conditions
-    for wrong in ("team", "team=", "year>2024"):
+    assert "no passage has" in command("ask", "word", "--where", "team=X", code=1)
+    for wrong in ("team", "team=", "year>2024", "team!=x"):
         assert "takes KEY=VALUE" in command("search", "word", "--where", wrong, code=2)
 
 
@@ -148,3 +149,13 @@ def test_ingest_lists_each_file_that_it_did_not_read(command, folder):
         "Not read: c.dwg: there is no reader for its type",
         "Not read: old: it is excluded",
     ]
+
+
+async def test_a_turn_stores_only_the_passages_that_it_found_or_cited():
+    script = [it for n in range(4) for it in (tool_call("search", query=f"topic {n}"), "Yes.")]
+    agent = Agent(ScriptedModel(*script, "See [2]."), tools=[retrieval_tool(about)])
+    for turn in range(5):
+        await agent.run(f"question {turn}", conversation="c")
+    turns = (await agent.store.history("c")).turns
+    stored = [re.findall(r"On topic (\d)", str(turn.details)) for turn in turns]
+    assert stored == [["0"], ["1"], ["2"], ["3"], ["1"]]

@@ -49,7 +49,7 @@ class Worker:
         self._users[call_id] += 1
         self._has_work.set()
         try:
-            yield self.feeds.setdefault(call_id, Feed(self.agent.limits.buffer))
+            yield self.feeds.setdefault(call_id, Feed(self.agent.limits))
         finally:
             self._users[call_id] -= 1
             if not self._users[call_id]:
@@ -74,7 +74,8 @@ class Worker:
         try:
             await job.accepted.wait()
         except BaseException:
-            job.stop()
+            if not job.had_a_life:
+                job.stop()
             raise
         if not job.has_begun and job.error and not isinstance(job.error, errors.CallStoppedError):
             raise job.error

@@ -9,6 +9,8 @@ from attrs import evolve
 
 from .._tools.tool import AnyTool, Tool
 from .._vocabulary.messages import ToolResultMessage
+from .._vocabulary.results import Invocation
+from ..guardrails import OutputValidator
 from ..stores._protocol import Turn
 from .plan import Plan, Question
 
@@ -17,6 +19,16 @@ _PREFIX = "transfer_to_"
 
 def tool_name(agent: str | None) -> str:
     return _PREFIX + re.sub(r"[^a-zA-Z0-9_-]", "_", agent or "")
+
+
+def is_transfer(tool: str) -> bool:
+    return tool.startswith(_PREFIX)
+
+
+def passed_over(result: ToolResultMessage) -> ToolResultMessage:
+    """What history says of a transfer when another tool of its round has the last word."""
+    text = "This handoff did not happen, as another tool call of that round took its place."
+    return ToolResultMessage(result.call_id, result.name, text, "error")
 
 
 @lru_cache(maxsize=1024)
@@ -37,13 +49,13 @@ def last_in_charge(turns: Sequence[Turn], plans: Sequence[Plan]) -> Plan | None:
         # A history that is kept elsewhere has only its messages.
         for message in () if turn.details else reversed(turn.messages):
             match message:
-                case ToolResultMessage(name=name, status="ok") if name.startswith(_PREFIX):
+                case ToolResultMessage(name=name, status="ok") if is_transfer(name):
                     return by_tool.get(name)
     return None
 
 
 def taking_over(target: Plan, question: Question, first: Plan) -> Plan:
-    """The target's plan for this call. The first agent's output guardrails go on applying."""
+    """The target's plan for this call. The first agent's checks on output go on applying."""
     ours = question.plan
     if target is first:
         return ours
@@ -56,7 +68,18 @@ def taking_over(target: Plan, question: Question, first: Plan) -> Plan:
     }
     if question.has_output or ours.output is not None:
         changes["output"] = ours.output
-        changes["output_validator"] = ours.output_validator or (
-            target.output_validator if target.output is ours.output else None
-        )
+    # A validator knows only its own agent's type.
+    output = changes.get("output", target.output)
+    validators = [it.output_validator for it in (target, ours) if it.output is output]
+    changes["output_validator"] = _all_of([*dict.fromkeys(filter(None, validators))])
     return evolve(target, **changes)
+
+
+def _all_of(validators: Sequence[OutputValidator]) -> OutputValidator | None:
+    async def validate(output: Any, invocation: Invocation) -> Any:
+        for validator in validators:
+            if (verdict := await validator(output, invocation)) is not None:
+                return verdict
+        return None
+
+    return validate if validators else None

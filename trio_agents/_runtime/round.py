@@ -24,6 +24,7 @@ from .._vocabulary.requests import ChatRequest, ChatResponse
 from .answers import check_not_cut_off
 from .call import Call
 from .checks import HeldForModeration, Take
+from .handoffs import is_transfer
 from .plan import Plan
 from .tool_run import ToolRun
 
@@ -40,6 +41,7 @@ class Round:
     _idle: trio.Event | None = None
     _active = 0
     _holds_back = False
+    _is_sequential = False
 
     def __init__(
         self,
@@ -55,7 +57,9 @@ class Round:
         self._call, self._plan, self._all_tools, self.key = call, plan, toolbox, key
         self._toolbox, self._lender = toolbox, lender
         self._cleared, self._may_start_early = cleared, may_start_early
-        self.holds_text = bool(plan.output_guardrails)
+        self.holds_text = bool(
+            plan.output_guardrails or (plan.output_validator and not plan.output)
+        )
         self.text_start = call.channel.text_sent if call.channel else 0
         self._positions: dict[int, int] = {}
         self._launched: set[int] = set()
@@ -242,10 +246,15 @@ class Round:
                 raise errors.LimitError(f"the call passed Limits.tool_calls ({limit})")
         ids = self._call.log.tool_call_rounds
         taken = ids.get(request.id)
-        if not request.id or (taken and (taken is self.entry or taken.key[:-1] != self.key[:-1])):
+        if not request.id or (taken and not self._may_share_ids_with(taken)):
             request = evolve(request, id=f"call_{os.urandom(12).hex()}")
         ids[request.id] = self.entry
         return request
+
+    def _may_share_ids_with(self, round: RoundEntry) -> bool:
+        """Some models number each round's calls anew. A decision by id must mean one tool call."""
+        is_earlier = round is not self.entry and round.key[:-1] == self.key[:-1]
+        return is_earlier and not any(run.waiting for run in round.runs.values())
 
     def _with_our_ids(self, response: ChatResponse, tool_calls: list[ToolCall]) -> ChatResponse:
         runs, ids = self.entry.runs, []
@@ -283,15 +292,22 @@ class Round:
 
     # Its tools.
 
+    def _concurrency(self, run: RunEntry) -> int | None:
+        """From a `sequential` tool on, the round's tools run one at a time."""
+        tool = self._toolbox.by_name.get(run.request.name)
+        self._is_sequential |= tool is not None and tool.sequential
+        return 1 if self._is_sequential else self._call.limits.tool_concurrency
+
     def _is_safe_early(self, run: RunEntry) -> bool:
         tool = self._toolbox.by_name.get(run.request.name)
-        in_turn = self._call.limits.tool_concurrency != 1 or len(self._launched) == run.key[-1]
+        in_turn = self._concurrency(run) != 1 or len(self._launched) == run.key[-1]
         safe = tool is not None and (self._plan.eager_tools or tool.read_only or tool.compensator)
-        return bool(in_turn and safe)
+        # After a crash, the next agent would not know what else this one was about to ask for.
+        return bool(in_turn and safe) and not is_transfer(run.request.name)
 
     def _launch(self, run: RunEntry) -> None:
         self._launched.add(run.key[-1])
-        limit = self._call.limits.tool_concurrency
+        limit = self._concurrency(run)
         if limit is not None and self._active >= limit:
             return self._queue.append(run)
         self._active += 1
@@ -302,12 +318,12 @@ class Round:
         while True:
             await ToolRun(self._call, self._plan, self._toolbox, run, self._lender).run()
             self._call.park_if_idle()
-            if self._call.limits.tool_concurrency == 1 and not _is_done(run):
+            if self._concurrency(run) == 1 and not _is_done(run):
                 self._queue.clear()  # They run strictly in order, so they wait with it.
                 self._may_start_early, self._holds_back = False, True
             if self._queue:
                 await trio.lowlevel.checkpoint()
-            if not self._queue:
+            if not self._queue or (self._is_sequential and self._active > 1):
                 break
             run = self._queue.pop(0)
         self._active -= 1
