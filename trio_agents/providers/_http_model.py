@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack, get_args
 
 import httpx
 from attrs import evolve
@@ -22,7 +22,7 @@ from .._models.protocol import ChunkStream, stream_one_chunk, whole_answer
 from .._models.two_steps import chat_in_two_steps, stream_in_two_steps
 from .._vocabulary.chunks import ChatChunk
 from .._vocabulary.deltas import Origin
-from .._vocabulary.errors import ModelError
+from .._vocabulary.errors import DefinitionError, ModelError
 from .._vocabulary.json import dumps
 from .._vocabulary.messages import UserMessage
 from .._vocabulary.requests import NO_SETTINGS, ChatRequest, ChatResponse, ModelSettings
@@ -67,6 +67,8 @@ class HTTPModel(HTTPService, ABC):
     #: Whether the server makes an output schema a grammar, which the model does not get to read
     #: and which admits no tool call.
     schema_is_grammar = False
+    #: Whether the server drops a part of a prompt that is too long, and reports no error.
+    cuts_prompts = False
 
     def __init__(
         self,
@@ -81,6 +83,11 @@ class HTTPModel(HTTPService, ABC):
         output_mode: OutputMode | None = None,
         **options: Unpack[ServiceOptions],
     ) -> None:
+        if not isinstance(settings, ModelSettings | None):
+            raise DefinitionError(f"settings must be ModelSettings, not {type(settings).__name__}")
+        if output_mode not in (None, *get_args(OutputMode)):
+            modes = ", ".join(get_args(OutputMode))
+            raise DefinitionError(f"no output_mode {output_mode!r}; there are {modes}")
         url = parse_url(base_url)
         super().__init__(url, headers or {}, api_key, key_header=key_header, **options)
         self.name = name
@@ -183,6 +190,7 @@ class _Attempts:
     def _answer(self, *, labelled_json: bool) -> Answer:
         model = self._model
         decoder = model.decoder()
+        counted = self._request.messages if model.cuts_prompts else ()
         decoder.begin(Origin(model.provider, model.name, self._request.settings.max_tokens))
         return Answer(
             decoder,
@@ -190,6 +198,7 @@ class _Attempts:
             by_tool=self._by_tool,
             think_tags=model.think_tags,
             labelled_json=labelled_json,
+            prompt_words=sum([len(message.text.split()) for message in counted]),
         )
 
     async def open(self) -> tuple[Reply, Answer]:
