@@ -21,16 +21,21 @@ from trio_agents import (
     Agent,
     AssistantMessage,
     AuthenticationError,
+    Content,
     ContextLengthError,
     Keep,
     ModelError,
     ModelTimeoutError,
     RateLimitError,
+    ToolCall,
     UserMessage,
 )
+from trio_agents.events import BeforeToolExecution, RetrievedContents, SubAgentEvent
 from trio_agents.guardrails import Reject, Rewrite
+from trio_agents.rag import Retrieval
 from trio_agents.stores import MemoryStore, SQLiteStore
-from trio_agents.testing import ScriptedModel
+from trio_agents.testing import Pause, ScriptedModel
+from trio_agents.web._transcript import Transcript
 
 
 @pytest.fixture(params=["memory", "sqlite"])
@@ -210,6 +215,28 @@ async def test_regenerating_runs_no_tool_and_replaces_the_answer_only_on_success
         await client.do("/regenerate", 409, last="stale")
     assert outline(again) == outline(turn) == ["book: ok", "three"]
     assert ledger.standing == ["a"] and not model.requests[-1].tools
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_passages_that_are_retrieved_again_after_a_crash_keep_their_numbers(inner):
+    transcript, helper = Transcript("call"), ToolCall("1", "helper", {})
+    search = ToolCall("2", "search", {})
+    found = [RetrievedContents((Content(text),)) for text in ("lost", "again", "searched")]
+    for event in (*found[:2], BeforeToolExecution(search), found[2]):
+        transcript.take(SubAgentEvent(helper, event) if inner else event)
+    shown = [it for part in transcript.parts for it in getattr(part, "passages", ())]
+    assert [(it["number"], it["excerpt"]) for it in shown] == [(1, "again"), (2, "searched")]
+
+
+async def test_a_regenerated_answer_shows_each_source_once():
+    async def find(query):
+        return [Content("Trains run hourly.")]
+
+    model = ScriptedModel("Hourly [1].", ["Each hour ", Pause(0.1), "[1]."])
+    async with served(Agent(model, retrieval=Retrieval([find]))) as client:
+        first = await client.say("go")
+        again = await client.follow((await client.do("/regenerate", last=first["id"]))["call"])
+    assert [it["number"] for part in again["parts"] for it in part.get("sources", ())] == [1]
 
 
 async def test_an_edit_tells_both_user_and_model_what_stands(store, ledger, tmp_path):

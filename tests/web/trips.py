@@ -132,7 +132,9 @@ class Notes:
                 PASSAGE, source="https://rail.example/times", metadata={"heading": "Trains"}
             ),
         ]
-        return message, sources if message.text.startswith(("trip", "plan", "look")) else []
+        if not message.text.startswith(("trip", "plan", "look")):
+            return message, []
+        return ta.UserMessage([*message.parts, *[it.text for it in sources]]), sources
 
 
 def in_pieces(index, item):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, cast
 
 import msgspec
 from attrs import field, frozen
@@ -61,7 +61,8 @@ def attachment(base64: str, media_type: str, name: object = None) -> InputPart:
     name = mend_surrogates(name)[:255] if isinstance(name, str) and name else None
     with suppress(msgspec.ValidationError, ValueError):
         if (data := msgspec.convert(base64, bytes)) and _MEDIA_TYPE.fullmatch(kind):
-            return MEDIA_KINDS.get(kind.partition("/")[0], Document)(data, kind, name=name)
+            media = MEDIA_KINDS.get(kind.partition("/")[0], Document)
+            return cast("InputPart", media(data, kind, name=name))
     raise bad_request("A file needs base64 data and a media type.")
 
 

@@ -153,9 +153,18 @@ class Transcript:
     def add_sources(self, contents: Sequence[Content], parent: Tool | None) -> None:
         """They get the numbers by which the model was told to cite them."""
         self._sources[parent], numbers = with_more(self._sources.get(parent, ()), contents)
-        numbered = zip(numbers, contents, strict=True)
-        if found := [{"number": n, **passage(it)} for n, it in numbered if it != NO_PASSAGE]:
+        if found := _numbered(zip(numbers, contents, strict=True)):
             self._add(Sources(self._id("s"), self.round, found, parent))
+
+    def _open_with_sources(self, contents: Sequence[Content], parent: Tool | None) -> None:
+        """A call that is resumed or regenerated retrieves again, and numbers from 1 again."""
+        shown = (it for it in self.parts if isinstance(it, Sources) and it.parent is parent)
+        if (part := next((it for it in shown if "number" in it.passages[0]), None)) is None:
+            return self.add_sources(contents, parent)
+        self._sources[parent] = (*contents, *self._sources[parent][len(contents) :])
+        later = [it for it in part.passages if it["number"] > len(contents)]
+        part.passages = [*_numbered(enumerate(contents, 1)), *later]
+        self.changed[part] = None
 
     def cite(self, message: AssistantMessage) -> None:
         texts = [part for part in message.parts if type(part) is Text]
@@ -206,7 +215,10 @@ class Transcript:
             case events.SubAgentEvent(call, inner):
                 self._take_of_tool(inner, self._find(call, parent))
             case events.RetrievedContents(contents):
-                self.add_sources(contents, parent)
+                if any(it.parent is parent and it.state == "running" for it in self.tools):
+                    self.add_sources(contents, parent)  # A search tool has found them.
+                else:
+                    self._open_with_sources(contents, parent)
             case events.AfterToolExecution(execution):
                 (tool := self._touch(execution.call, parent)).answer(execution.message)
                 tool.call = execution.call
@@ -262,6 +274,10 @@ class Transcript:
         self._words, self._drafts, self._model_is_done = None, {}, False
         kept = [it for it in self.tools if it.round == self.round and it.parent is None]
         self._counts["_"] = max([int(it.id.rpartition("_")[2]) + 1 for it in kept], default=0)
+
+
+def _numbered(contents: Iterable[tuple[int, Content]]) -> list[dict[str, Any]]:
+    return [{"number": number, **passage(it)} for number, it in contents if it != NO_PASSAGE]
 
 
 def _named(tool: Tool) -> dict[str, Any]:
