@@ -43,7 +43,6 @@ class Chat:
         self.box.press("Enter")
 
     def stop(self):
-        self.page.wait_for_timeout(550)  # Any sooner, it would be half of a double click on Send.
         self.button("Stop and undo").click()
 
     def shows(self, badges=None, texts=None, prompts=None):

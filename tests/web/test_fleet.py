@@ -1,4 +1,4 @@
-"""The page in Chromium, on two workers behind nginx on PostgreSQL.
+"""The page in Chromium, on two workers behind nginx, on PostgreSQL through PgBouncer.
 
 Each disturbance hits three conversations: two in mid-answer, one of which is then stopped, and one
 at an approval.
@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import free_port, shared_server
 from tests.web.browser import expect, open_chat
 from tests.web.support import Trips, chromium
@@ -39,7 +40,10 @@ http {{
 class Fleet(Trips):
     def __init__(self, folder, stack):
         super().__init__(folder)
-        self._stack, self._database = stack, shared_server().new_database()
+        server = shared_server()
+        pooler = stack.enter_context(pgbouncer(server.port))
+        self._stack = stack
+        self._database = server.new_database().replace(f":{server.port}/", f":{pooler}/")
         self._ports, port = [free_port(), free_port()], free_port()
         self.url, self.workers, self._proxy = f"http://127.0.0.1:{port}/agent/", {}, None
         one, other = self._ports

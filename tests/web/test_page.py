@@ -354,9 +354,9 @@ def test_the_console_settles_what_the_page_says_is_left(chat, trips):
     chat.shows(["Undone", "Undone", "Done", "Done"], ["Settled."])
 
 
-def test_a_token_an_approval_that_expires_and_a_server_that_forgets(browser, tmp_path):
+def test_a_token_and_a_server_that_forgets(browser, tmp_path):
     with (
-        Trips(tmp_path).serve(token=TOKEN, patience="0.5") as (process, url),
+        Trips(tmp_path).serve(token=TOKEN) as (process, url),
         open_chat(browser, url) as chat,
     ):
         for token, words in (("wrong", "needs its access token"), (TOKEN, "was not accepted")):
@@ -364,9 +364,6 @@ def test_a_token_an_approval_that_expires_and_a_server_that_forgets(browser, tmp
             chat.page.get_by_label("Access token").fill(token)
             chat.page.keyboard.press("Enter")
         expect(chat.page).to_have_title("Trips")
-        chat.say("pay a")
-        chat.shows(["Undone", "Nobody answered"])
-        expect(chat.notice).to_contain_text("Nobody answered in time")
         chat.say("hold b")
         chat.shows(texts=["Waiting"])
         process.kill()

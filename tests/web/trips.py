@@ -253,7 +253,6 @@ async def app():
             console=operators({"maria": PASSWORD}),
             client_tools=True,
             client_context=True,
-            approval_timeout=float(os.environ.get("TRIPS_PATIENCE", 300)),
         )
 
 

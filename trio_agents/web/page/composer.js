@@ -33,7 +33,7 @@ export class Composer {
       event.preventDefault();
       if (this.isEmpty || this.#state.isSending) return;
       const { message } = this;
-      this.#sentAt = performance.now();
+      if (event.submitter) this.#sentAt = performance.now(); // Enter begins no double click.
       this.message = {};
       onSend(message);
     };
