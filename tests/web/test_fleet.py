@@ -1,4 +1,4 @@
-"""The page in Chromium, on two workers behind nginx on PostgreSQL.
+"""The page in Chromium, on two workers behind nginx, on PostgreSQL through PgBouncer.
 
 Each disturbance hits three conversations: two in mid-answer, one of which is then stopped, and one
 at an approval.
@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.pgbouncer import pgbouncer
 from tests.support.postgres import free_port, shared_server
 from tests.web.browser import expect, open_chat
 from tests.web.support import Trips, chromium
@@ -39,7 +40,10 @@ http {{
 class Fleet(Trips):
     def __init__(self, folder, stack):
         super().__init__(folder)
-        self._stack, self._database = stack, shared_server().new_database()
+        server = shared_server()
+        pooler = stack.enter_context(pgbouncer(server.port))
+        self._stack = stack
+        self._database = server.new_database().replace(f":{server.port}/", f":{pooler}/")
         self._ports, port = [free_port(), free_port()], free_port()
         self.url, self.workers, self._proxy = f"http://127.0.0.1:{port}/agent/", {}, None
         one, other = self._ports
@@ -90,7 +94,10 @@ def fleet(tmp_path_factory):
 @pytest.fixture(scope="module")
 def chats(browser, fleet):
     with ExitStack() as stack:
-        yield [stack.enter_context(open_chat(browser, fleet.url)) for _ in range(3)]
+        yield [
+            stack.enter_context(open_chat(browser, fleet.url, reduced_motion="reduce"))
+            for _ in range(3)
+        ]
 
 
 def reload(fleet, chats, item):
@@ -111,7 +118,6 @@ def kill_a_worker(fleet, chats, item):
 
 
 def restart_both(fleet, chats, item):
-    fleet.start()
     for worker in fleet.workers.values():
         worker.terminate()
     assert [worker.wait(20) for worker in fleet.workers.values()] == [0, 0]
@@ -119,10 +125,11 @@ def restart_both(fleet, chats, item):
     fleet.start()
 
 
-@pytest.mark.parametrize("disturb", [reload, cut_the_network, kill_a_worker, restart_both])
+@pytest.mark.parametrize("disturb", [reload, cut_the_network, restart_both, kill_a_worker])
 def test_the_page_the_history_and_the_ledger_agree(fleet, chats, disturb):
     kept, paid, stopped = (f"{disturb.__name__}-{it}" for it in ("kept", "paid", "stopped"))
     answering, approving, stopping = chats
+    fleet.start()
     for chat, text in zip(chats, [f"hold {kept}", f"pay {paid}", f"hold {stopped}"], strict=True):
         chat.start_over(fleet.url)
         chat.say(text)

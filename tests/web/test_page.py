@@ -27,7 +27,7 @@ def trips(tmp_path_factory):
 @pytest.fixture(scope="module")
 def window(browser, trips):
     operator = {"username": "maria", "password": PASSWORD}
-    with open_chat(browser, trips.url, http_credentials=operator) as chat:
+    with open_chat(browser, trips.url, http_credentials=operator, reduced_motion="reduce") as chat:
         yield chat
 
 
@@ -235,6 +235,7 @@ def test_regenerate_edit_and_undo(chat, trips):
     before = text.inner_text()
     chat.button("Regenerate answer").click()
     expect(text).to_have_text(re.compile(f"^(?!{before})Booked old"))
+    expect(page.locator("#announcer")).to_have_text(re.compile(f"^(?!{before})Booked old"))
     chat.is_idle()
     trips.open("new")
     chat.button("Edit message").click()
@@ -252,17 +253,41 @@ def test_regenerate_edit_and_undo(chat, trips):
     assert trips.ledger("new") == ["book", "mail", "unbook"]
 
 
-def test_files_and_images(chat):
+def test_an_edit_is_in_view_and_names_what_it_takes_back(chat):
+    chat.page.set_viewport_size(PHONE | {"height": 500})
+    for text in ("book first", "book second"):
+        chat.say(text)
+        expect(chat.page.locator("#announcer")).to_contain_text(text.replace("book", "Booked"))
+    chat.button("Edit message").first.dispatch_event("click")
+    editor = chat.page.locator(".editor")
+    expect(editor.locator("li")).to_have_text(["book item: first", "book item: second"])
+    expect(editor).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize("first", ["hang", "pay"])
+def test_retry_sends_again_what_was_added_to_a_message(chat, first):
+    chat.say(text := f"{first} added")
+    expect(chat.button("Allow" if first == "pay" else "Stop and undo")).to_be_visible()
+    chat.say("also on Tuesday")
+    label = "Queued until the request above" if first == "pay" else "Queued for the next step"
+    expect(chat.page.locator(".queued")).to_contain_text(label)
+    chat.stop()
+    chat.button("Retry").click()
+    chat.shows(prompts=[f"{text} also on Tuesday"])
+
+
+def test_files_and_images(chat, tmp_path):
     page = chat.page
     expect(page).to_have_title("Trips")
-    files = [("big.pdf", b"x" * 7_000_000), ("ticket.pdf", b"pdf")]
-    page.locator("#picker").set_input_files(
-        [{"name": name, "mimeType": "application/pdf", "buffer": data} for name, data in files]
-    )
+    files = {"big.pdf": b"x" * 7_000_000, "ticket.pdf": b"pdf", "A.TS": b"a"}
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    page.locator("#picker").set_input_files([tmp_path / name for name in files])
     expect(chat.alerts).to_contain_text("big.pdf is too large")
-    expect(chat.button("Remove ticket.pdf")).to_be_visible()
+    expect(chat.button("Remove A.TS")).to_be_visible()
     chat.say("see")
-    chat.shows(texts=["You said: see ticket.pdf (3 bytes)"])
+    chat.shows(texts=["You said: see ticket.pdf (3 bytes) A.TS (1 bytes)"])
+    assert chat.post("history")["turns"][0]["prompt"]["files"][1]["media_type"] == "text/plain"
     chat.is_idle()
     chat.say("draw")
     expect(page.get_by_alt_text("map.png")).to_have_js_property("naturalWidth", 200)
@@ -329,9 +354,9 @@ def test_the_console_settles_what_the_page_says_is_left(chat, trips):
     chat.shows(["Undone", "Undone", "Done", "Done"], ["Settled."])
 
 
-def test_a_token_an_approval_that_expires_and_a_server_that_forgets(browser, tmp_path):
+def test_a_token_and_a_server_that_forgets(browser, tmp_path):
     with (
-        Trips(tmp_path).serve(token=TOKEN, patience="0.5") as (process, url),
+        Trips(tmp_path).serve(token=TOKEN) as (process, url),
         open_chat(browser, url) as chat,
     ):
         for token, words in (("wrong", "needs its access token"), (TOKEN, "was not accepted")):
@@ -339,9 +364,6 @@ def test_a_token_an_approval_that_expires_and_a_server_that_forgets(browser, tmp
             chat.page.get_by_label("Access token").fill(token)
             chat.page.keyboard.press("Enter")
         expect(chat.page).to_have_title("Trips")
-        chat.say("pay a")
-        chat.shows(["Undone", "Nobody answered"])
-        expect(chat.notice).to_contain_text("Nobody answered in time")
         chat.say("hold b")
         chat.shows(texts=["Waiting"])
         process.kill()

@@ -11,6 +11,8 @@ from contextlib import asynccontextmanager, nullcontext
 from pathlib import Path
 
 import trio
+from starlette.applications import Starlette
+from starlette.routing import Mount
 
 import trio_agents as ta
 from trio_agents.deltas import ToolCallDelta
@@ -130,7 +132,9 @@ class Notes:
                 PASSAGE, source="https://rail.example/times", metadata={"heading": "Trains"}
             ),
         ]
-        return message, sources if message.text.startswith(("trip", "plan", "look")) else []
+        if not message.text.startswith(("trip", "plan", "look")):
+            return message, []
+        return ta.UserMessage([*message.parts, *[it.text for it in sources]]), sources
 
 
 def in_pieces(index, item):
@@ -249,9 +253,13 @@ async def app():
             console=operators({"maria": PASSWORD}),
             client_tools=True,
             client_context=True,
-            approval_timeout=float(os.environ.get("TRIPS_PATIENCE", 300)),
         )
 
 
 def on_file():
     return AgentApp(make_agent(SQLiteStore(FOLDER / "db")))
+
+
+def mounted():
+    """It gets no lifespan events."""
+    return Starlette(routes=[Mount("", AgentApp(agent))])
