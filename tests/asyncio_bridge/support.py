@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from tests.durable.world import by_round
+from tests.support.world import by_round
 from trio_agents import Park, ToolContext, tool
 from trio_agents.asyncio import AsyncioAgent
 from trio_agents.testing import Pause, tool_call

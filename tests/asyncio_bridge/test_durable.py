@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from tests.asyncio_bridge.support import BOOK, FOREVER, Seats, in_asyncio
-from tests.durable.world import by_round, die_during
+from tests.support.world import by_round, die_during
 from trio_agents import (
     Agent,
     CallParkedError,

@@ -5,9 +5,9 @@ import logging
 import pytest
 import trio
 
-from tests.durable.world import by_round
 from tests.support.bank import APPROVAL, Bank, charging, eventually, mailing
 from tests.support.trips import statuses
+from tests.support.world import by_round
 from trio_agents import (
     Agent,
     Allow,

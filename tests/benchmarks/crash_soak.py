@@ -26,10 +26,10 @@ import trio
 from attrs import evolve
 
 import trio_agents as ta
-from tests.durable.world import ROOT, Place, World
 from tests.support.outages import until_nothing_is_open
 from tests.support.postgres import PostgresServer
 from tests.support.trips import assert_valid
+from tests.support.world import ROOT, Place, World
 from trio_agents.files import FileTools
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import trio
 
-from tests.durable.world import ROOT, Place, World, by_round
 from tests.support.postgres import PostgresServer
+from tests.support.world import ROOT, Place, World, by_round
 from trio_agents import Agent, AssistantMessage, Limits, TrioAgentsError, UserMessage, tool
 from trio_agents.memory import MessageWindow, TokenWindow
 from trio_agents.testing import ScriptedModel, tool_call
@@ -117,7 +117,7 @@ async def recovery(new_place):
 
 
 DYING = """
-import sys, tests.durable.world as world
+import sys, tests.support.world as world
 world._live_until(sys.argv[1:3], sys.argv[3], "before ask 3")
 """
 

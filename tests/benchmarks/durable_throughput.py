@@ -28,8 +28,8 @@ from langgraph.prebuilt import ToolNode, tools_condition
 from psycopg.rows import dict_row
 from psycopg_pool import AsyncConnectionPool
 
-from tests.durable.world import Place
 from tests.support.postgres import PostgresServer
+from tests.support.world import Place
 from trio_agents import Agent, tool
 from trio_agents.testing import ScriptedModel, tool_call
 

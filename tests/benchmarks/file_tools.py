@@ -11,8 +11,8 @@ from pathlib import Path
 
 import trio
 
-from tests.durable.world import by_round
 from tests.files.support import use
+from tests.support.world import by_round
 from trio_agents import Agent, Limits, ModelError
 from trio_agents.files import FileTools
 from trio_agents.stores import MemoryStore, SQLiteStore

@@ -8,8 +8,8 @@ from contextlib import asynccontextmanager, suppress
 import pytest
 import trio
 
-from tests.durable.world import Place, by_round, die_during
 from tests.support.bank import APPROVAL, Bank, charging, mailing
+from tests.support.world import Place, by_round, die_during
 from trio_agents import (
     Agent,
     CallParkedError,

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from tests.durable.world import Place, by_round
+from tests.support.world import Place, by_round
 from trio_agents import Agent, Limits, ModelError, transaction
 from trio_agents.files import FileTools
 from trio_agents.testing import tool_call

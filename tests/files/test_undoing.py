@@ -8,8 +8,8 @@ import sys
 import pytest
 import trio
 
-from tests.durable.world import by_round, die_during
 from tests.files.support import DOWN, TOUR, agent_on, populate, random_rounds, snapshot, writing
+from tests.support.world import by_round, die_during
 from trio_agents import (
     Agent,
     CallParkedError,

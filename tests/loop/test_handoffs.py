@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.durable.world import die_during
 from tests.support.bank import APPROVAL, Bank, ask_later, charging
 from tests.support.trips import MODES, assert_valid, statuses
+from tests.support.world import die_during
 from trio_agents import (
     Agent,
     Allow,

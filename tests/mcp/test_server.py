@@ -17,11 +17,11 @@ pytest.importorskip("mcp.client")
 from mcp import Client, MCPError, types
 
 from tests.asyncio_bridge.support import BOOK, Seats, in_asyncio
-from tests.durable.world import World, booking, by_round, die_during
 from tests.mcp import travel_agent
 from tests.mcp.connect import in_memory, listening
 from tests.mcp.travel_agent import Travel
 from tests.support.parking import parking_agent
+from tests.support.world import World, booking, by_round, die_during
 from trio_agents import (
     Agent,
     BlockingComponentError,

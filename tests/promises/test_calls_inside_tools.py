@@ -6,10 +6,10 @@ import pytest
 import trio
 import trio.testing
 
-from tests.durable.world import by_round
 from tests.support.faulty_stores import Broken, FaultyStore
 from tests.support.scripts import BOOK, DELEGATE, booker, outer
 from tests.support.trips import MODES, Ledger, statuses
+from tests.support.world import by_round
 from trio_agents import (
     Agent,
     Calls,

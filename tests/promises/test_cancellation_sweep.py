@@ -3,12 +3,12 @@
 import pytest
 import trio
 
-from tests.durable.world import World, booking, by_round, die_during
 from tests.support.crashes import hanging
 from tests.support.openai_chat import answer
 from tests.support.server import serve
 from tests.support.shop import Shop
 from tests.support.trips import MODES, Ledger, assert_valid, by_run, by_text, said, statuses
+from tests.support.world import World, booking, by_round, die_during
 from trio_agents import Agent, CallParkedError, Calls, CompensationError, Limits, ModelError, tool
 from trio_agents.events import FinalResponse, PartialResponse, ToolCompensated
 from trio_agents.providers import OpenAIChat

@@ -13,12 +13,12 @@ import attrs
 import pydantic
 import pytest
 
-from tests.durable.world import Booking, by_round, die_during, plain_key
 from tests.support.crashes import Remains, hanging
 from tests.support.faults import skip_time
 from tests.support.parking import ask_later, pay
 from tests.support.scripts import BOOK, HI, PAY
 from tests.support.shop import parked
+from tests.support.world import Booking, by_round, die_during, plain_key
 from trio_agents import (
     Agent,
     Allow,

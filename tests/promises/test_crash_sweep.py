@@ -5,8 +5,8 @@ import itertools
 import pytest
 
 from tests.benchmarks.crash_soak import soak
-from tests.durable.world import World
 from tests.support.trips import assert_valid, statuses
+from tests.support.world import World
 from trio_agents import Calls, CompensationError
 
 

@@ -6,9 +6,9 @@ import pytest
 import trio
 import trio.testing
 
-from tests.durable.world import by_round
 from tests.support.scripts import BOOK, DELEGATE, book, booker, charge_tool, outer, raising
 from tests.support.trips import Ledger, statuses
+from tests.support.world import by_round
 from trio_agents import (
     Agent,
     Calls,

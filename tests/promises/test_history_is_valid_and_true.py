@@ -6,12 +6,12 @@ import pytest
 import trio
 import trio.testing
 
-from tests.durable.world import booking, by_round
 from tests.support.crashes import Remains, die_in_mid_response
 from tests.support.parking import ask_later, pay
 from tests.support.scripts import BOOK, PAY
 from tests.support.shop import Shop, parked
 from tests.support.trips import MODES, Ledger, assert_valid, by_events, by_text, said, statuses
+from tests.support.world import booking, by_round
 from trio_agents import (
     Agent,
     Allow,

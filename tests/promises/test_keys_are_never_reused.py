@@ -4,10 +4,10 @@ from contextlib import suppress
 
 import pytest
 
-from tests.durable.world import booking, by_round
 from tests.support.bank import charging, mailing
 from tests.support.crashes import leave_dead
 from tests.support.shop import answer, around, desk
+from tests.support.world import booking, by_round
 from trio_agents import Agent, Calls, CompensationError, ModelError, ToolContext, VisibleToolError
 from trio_agents.stores import MemoryStore
 from trio_agents.testing import ScriptedModel, tool_call

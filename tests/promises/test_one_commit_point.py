@@ -4,7 +4,6 @@ import pytest
 import trio
 import trio.testing
 
-from tests.durable.world import booking, by_round
 from tests.support.faults import fail_once, leaves_it
 from tests.support.faulty_stores import FaultyStore
 from tests.support.outages import until_nothing_is_open
@@ -12,6 +11,7 @@ from tests.support.parking import ask_later, pay
 from tests.support.scripts import BOOK, PAY, book, booker, raising
 from tests.support.shop import parked
 from tests.support.trips import MODES, Ledger, assert_valid, statuses
+from tests.support.world import booking, by_round
 from trio_agents import (
     Agent,
     CallStoppedError,

@@ -3,12 +3,12 @@
 import pytest
 import trio
 
-from tests.durable.world import booking, by_round, die_during
 from tests.support.crashes import dead_booking, hanging, leave_dead
 from tests.support.faults import at_a_pause, take_for_dead
 from tests.support.outages import two_rounds
 from tests.support.scripts import HI, charge_tool
 from tests.support.trips import Ledger, statuses
+from tests.support.world import booking, by_round, die_during
 from trio_agents import (
     Agent,
     BusyError,

@@ -4,13 +4,13 @@ import pytest
 import trio
 import trio.testing
 
-from tests.durable.world import by_round
 from tests.support.crashes import Remains
 from tests.support.faults import before_each_write, tells_of
 from tests.support.faulty_stores import Broken
 from tests.support.scripts import BOOK, HI, book, booker, charge_tool, outer, raising
 from tests.support.shop import tool_states
 from tests.support.trips import MODES, Ledger
+from tests.support.world import by_round
 from trio_agents import (
     Agent,
     CompensationError,

@@ -5,8 +5,8 @@ import enum
 import pytest
 import trio
 
-from tests.durable.world import Booking, booking, by_round
 from tests.support.trips import by_text
+from tests.support.world import Booking, booking, by_round
 from trio_agents import Agent, Calls, OutputError, Usage, UsageError
 from trio_agents.testing import Pause, ScriptedModel, tool_call
 

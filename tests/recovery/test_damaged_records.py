@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.durable.world import booking, die_during
 from tests.support.crashes import dead_booking, hanging, leave_dead
 from tests.support.scripts import HI
+from tests.support.world import booking, die_during
 from trio_agents import Agent, Calls, FormatError
 
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from tests.durable.world import booking, by_round, die_during
 from tests.support.parking import parking_agent
 from tests.support.shop import parked_shop
+from tests.support.world import booking, by_round, die_during
 from trio_agents import Agent, Allow, CallParkedError, Calls, CallStoppedError
 from trio_agents.testing import Pause
 

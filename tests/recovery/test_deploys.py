@@ -6,7 +6,6 @@ from dataclasses import make_dataclass
 import pytest
 import trio
 
-from tests.durable.world import booking, by_round, die_during
 from tests.support.bank import ask_later
 from tests.support.crashes import Remains, hanging, leave_dead, left_in_doubt
 from tests.support.faults import before_each_write, skip_time, tells_of
@@ -14,6 +13,7 @@ from tests.support.parking import pay
 from tests.support.scripts import BOOK, HI, PAY
 from tests.support.shop import Shop, parked, parked_shop
 from tests.support.trips import Ledger, statuses
+from tests.support.world import booking, by_round, die_during
 from trio_agents import (
     Agent,
     Allow,

@@ -3,10 +3,10 @@
 import pytest
 import trio
 
-from tests.durable.world import by_round, die_during, plain_key
 from tests.support.crashes import in_doubt, left_in_doubt
 from tests.support.faults import before_each_write, tells_of
 from tests.support.trips import statuses
+from tests.support.world import by_round, die_during, plain_key
 from trio_agents import Agent, Calls, CompensationError, Limits, ToolContext, VisibleToolError, tool
 from trio_agents.testing import ScriptedModel, tool_call
 

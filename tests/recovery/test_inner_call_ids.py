@@ -5,11 +5,11 @@ from contextlib import suppress
 import pytest
 import trio
 
-from tests.durable.world import booking, by_round, die_during
 from tests.support.faults import at_a_pause, before_the_next
 from tests.support.parking import ask_later
 from tests.support.scripts import PAY
 from tests.support.shop import answer, around, desk, parked
+from tests.support.world import booking, by_round, die_during
 from trio_agents import Agent, Allow, Calls, ModelError, UsageError, tool
 from trio_agents.testing import Pause, ScriptedModel, cancellation_sweep, tool_call
 

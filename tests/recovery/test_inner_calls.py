@@ -2,11 +2,11 @@
 
 import pytest
 
-from tests.durable.world import booking, by_round, die_during
 from tests.support.crashes import Remains, hanging
 from tests.support.scripts import BOOK, HANG
 from tests.support.shop import around
 from tests.support.trips import Ledger, statuses
+from tests.support.world import booking, by_round, die_during
 from trio_agents import Agent, Calls, ModelError, tool, transaction
 from trio_agents.pipeline import step
 from trio_agents.testing import Pause, ScriptedModel, tool_call

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 import trio
 
-from tests.durable.world import booking
 from tests.support.outages import KEPT, QUICK, refuse, two_rounds, until_nothing_is_open
 from tests.support.trips import statuses
+from tests.support.world import booking
 from trio_agents import CompensationError, StoreError
 
 

@@ -3,12 +3,12 @@
 import pytest
 import trio
 
-from tests.durable.world import by_round, die_during
 from tests.support.faults import fail_once, leaves_it
 from tests.support.parking import ask_later, pay
 from tests.support.scripts import BOOK, PAY
 from tests.support.shop import Shop, parked, parked_shop, tool_states
 from tests.support.trips import MODES, Ledger, statuses
+from tests.support.world import by_round, die_during
 from trio_agents import (
     Agent,
     Allow,

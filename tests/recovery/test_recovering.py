@@ -5,7 +5,6 @@ import itertools
 import pytest
 import trio
 
-from tests.durable.world import booking, by_round, die_during
 from tests.support.bank import eventually
 from tests.support.crashes import Remains, dead_booking, hanging, leave_dead
 from tests.support.faults import at_a_pause, before_each_write, fail_once, leaves_it, skip_time
@@ -13,6 +12,7 @@ from tests.support.parking import ask_later, pay
 from tests.support.scripts import BOOK, HI, PAY
 from tests.support.shop import parked
 from tests.support.trips import Ledger, said, statuses
+from tests.support.world import booking, by_round, die_during
 from trio_agents import (
     Agent,
     Calls,

@@ -3,10 +3,10 @@
 import pytest
 import trio
 
-from tests.durable.world import booking, by_round, die_during
 from tests.support.crashes import Remains, die_in_mid_response
 from tests.support.scripts import BOOK, HANG
 from tests.support.trips import Ledger, assert_valid, by_events, by_text, said, statuses
+from tests.support.world import booking, by_round, die_during
 from trio_agents import Agent, Calls, ChatChunk, Edit, Thinking, ToolCall, UsageError, tool
 from trio_agents.deltas import Finish, PartialThinking, ThinkingEnd, ToolCallDelta
 from trio_agents.testing import Pause, ScriptedModel, tool_call

@@ -3,12 +3,12 @@
 import pytest
 import trio
 
-from tests.durable.world import booking, by_round
 from tests.support.faults import before_each_write, fail_once, tells_of
 from tests.support.parking import ask_later, pay
 from tests.support.scripts import BOOK, PAY
 from tests.support.shop import parked, tool_states
 from tests.support.trips import Ledger
+from tests.support.world import booking, by_round
 from trio_agents import Agent, Allow, Calls, CompensationError, ModelError, StoreError
 from trio_agents.testing import ScriptedModel, tool_call
 

@@ -2,9 +2,9 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from tests.durable.world import Place
 from tests.support.pgbouncer import pgbouncer
 from tests.support.tcp_proxy import TcpProxy
+from tests.support.world import Place
 
 
 def through(port, place):

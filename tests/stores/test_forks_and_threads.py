@@ -9,11 +9,11 @@ import traceback
 import pytest
 import trio
 
-from tests.durable.world import booking, by_round
 from tests.stores.support import HELLO
 from tests.support.bank import eventually
 from tests.support.outages import two_rounds
 from tests.support.trips import statuses
+from tests.support.world import booking, by_round
 from trio_agents import Agent, Calls
 from trio_agents.stores import MemoryStore
 from trio_agents.testing import ScriptedModel, tool_call

@@ -9,11 +9,11 @@ from pathlib import Path
 
 import pytest
 
-from tests.durable.world import Place
 from tests.stores.support import HELLO
 from tests.support.outages import two_rounds, until_nothing_is_open
 from tests.support.postgres import shared_server
 from tests.support.trips import statuses
+from tests.support.world import Place
 from trio_agents import CompensationError, StoreError, UserMessage
 
 FULL = "disk is full|No space left"

@@ -13,10 +13,10 @@ from pathlib import Path
 import pytest
 import trio
 
-from tests.durable.world import ROOT, booking, by_round
 from tests.stores.old import scenes
 from tests.stores.support import HELLO, count
 from tests.support.trips import statuses
+from tests.support.world import ROOT, booking, by_round
 from trio_agents import (
     Agent,
     Allow,
@@ -116,7 +116,7 @@ async def assert_migrated_once(place):
 
 KILLED = """
 import os, signal, sys, trio
-from tests.durable.world import Place
+from tests.support.world import Place
 from trio_agents.stores._sql import migration
 
 whole = migration.from_format_1

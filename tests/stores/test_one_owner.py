@@ -3,11 +3,11 @@
 import pytest
 import trio
 
-from tests.durable.world import by_round
 from tests.stores.support import Forwarding
 from tests.support.bank import eventually
 from tests.support.outages import QUICK, two_rounds, until_nothing_is_open
 from tests.support.trips import statuses
+from tests.support.world import by_round
 from trio_agents import (
     Agent,
     BusyError,

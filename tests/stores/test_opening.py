@@ -9,10 +9,10 @@ from enum import Enum
 import pytest
 import trio
 
-from tests.durable.world import by_round
 from tests.stores.support import HELLO
 from tests.support.outages import QUICK, two_rounds
 from tests.support.postgres import free_port
+from tests.support.world import by_round
 from trio_agents import (
     Agent,
     Calls,

@@ -4,11 +4,11 @@ import pytest
 import trio
 from attrs import evolve
 
-from tests.durable.world import booking, by_round
 from tests.stores.support import HELLO, Forwarding, OwnStore
 from tests.support.bank import APPROVAL, charging
 from tests.support.outages import QUICK
 from tests.support.trips import statuses
+from tests.support.world import booking, by_round
 from trio_agents import (
     Agent,
     Allow,

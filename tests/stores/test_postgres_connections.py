@@ -3,13 +3,13 @@
 import pytest
 import trio
 
-from tests.durable.world import booking, by_round
 from tests.stores.conftest import through
 from tests.stores.support import HELLO, count
 from tests.support.bank import eventually
 from tests.support.outages import QUICK, two_rounds, until_nothing_is_open
 from tests.support.pgbouncer import pgbouncer
 from tests.support.trips import statuses
+from tests.support.world import booking, by_round
 from trio_agents import Agent, CommitUnknownError, CompensationError, StoreError, UserMessage
 from trio_agents.stores import Change, Holder, Lease
 from trio_agents.testing import check_durable_store, no_stalls

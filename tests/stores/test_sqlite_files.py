@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 import trio
 
-from tests.durable.world import ROOT, Place
 from tests.stores.support import HELLO
 from tests.support.outages import two_rounds
+from tests.support.world import ROOT, Place
 from trio_agents import (
     Calls,
     DefinitionError,

@@ -7,9 +7,9 @@ import time
 import pytest
 import trio
 
-from tests.durable.world import by_round
 from tests.stores.support import count
 from tests.support.bank import APPROVAL, charging, eventually
+from tests.support.world import by_round
 from trio_agents import (
     Agent,
     Allow,

@@ -2,7 +2,7 @@
 
 import trio
 
-from tests.durable.world import by_round
+from tests.support.world import by_round
 from trio_agents import Agent, Park, ToolContext, tool
 from trio_agents.testing import tool_call
 

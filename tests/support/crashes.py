@@ -2,9 +2,9 @@
 
 import trio
 
-from tests.durable.world import Place, booking, by_round, die_during
 from tests.support.scripts import BOOK, HANG
 from tests.support.trips import Ledger, by_events
+from tests.support.world import Place, booking, by_round, die_during
 from trio_agents import Agent, Calls, tool
 from trio_agents.testing import tool_call
 

@@ -2,9 +2,9 @@ import os
 
 import pytest
 
-from tests.durable.world import Crasher, Place, World
 from tests.support.bank import Bank
 from tests.support.postgres import PostgresServer, shared_server
+from tests.support.world import Crasher, Place, World
 from trio_agents.stores import MemoryStore
 
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 
 import trio
 
-from tests.durable.world import booking, by_round
+from tests.support.world import booking, by_round
 from trio_agents import Agent, Calls, Limits, StoreError, UserMessage
 
 KEPT = [UserMessage("committed earlier")]

@@ -1,6 +1,6 @@
 """An agent whose every call parks."""
 
-from tests.durable.world import by_round
+from tests.support.world import by_round
 from trio_agents import Agent, Park, tool
 from trio_agents.testing import tool_call
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from tests.durable.world import booking, by_round
 from tests.support.trips import Ledger
+from tests.support.world import booking, by_round
 from trio_agents import Agent, CallParkedError, Calls, Park, VisibleToolError, tool
 from trio_agents.testing import tool_call
 

@@ -8,8 +8,8 @@ import sys
 import pytest
 import trio
 
-from tests.durable.world import ROOT, Place, World
 from tests.support.postgres import shared_server
+from tests.support.world import ROOT, Place, World
 from trio_agents import Agent, DefinitionError
 from trio_agents.testing import ScriptedModel
 

@@ -14,7 +14,6 @@ from tests.support.bank import APPROVAL, Bank, charging, mailing
 from tests.support.postgres import shared_server
 from trio_agents import Keep, Limits, ModelError, Park, RateLimitError, ToolContext, tool
 from trio_agents.asyncio import AsyncioAgent, AsyncioCalls, enter_in_trio
-from trio_agents.stores import PostgresStore
 from trio_agents.testing import tool_call
 
 pytest.importorskip("temporalio")
@@ -23,6 +22,7 @@ from temporalio.client import Client
 
 from tests.temporal.support import awaiting, failure_of, was_cancelled
 from tests.temporal.workflows import OwnHooks
+from trio_agents.stores import PostgresStore
 from trio_agents.temporal import AgentTask, AgentWorkflow, CallFailure, serve
 
 WORK = [charging(1), mailing("ada")]

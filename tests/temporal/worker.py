@@ -7,7 +7,7 @@ from datetime import timedelta
 
 import trio
 
-from tests.durable.world import Booking, Place, World, booking, by_round
+from tests.support.world import Booking, Place, World, booking, by_round
 from tests.temporal.workflows import TwoCalls
 from trio_agents import Agent, ModelError, Park, tool
 from trio_agents.temporal import serve

@@ -6,9 +6,9 @@ import pickle
 import pytest
 import trio
 
-from tests.durable.world import by_round
 from tests.support.bank import APPROVAL, Bank, charging, mailing
 from tests.support.trips import MODES, assert_valid, said, statuses
+from tests.support.world import by_round
 from trio_agents import (
     Agent,
     Allow,

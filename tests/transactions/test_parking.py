@@ -5,9 +5,9 @@ from dataclasses import make_dataclass
 import pytest
 import trio
 
-from tests.durable.world import by_round
 from tests.support.bank import APPROVAL, Bank, ask_later, charging, eventually
 from tests.support.trips import MODES, assert_valid, statuses
+from tests.support.world import by_round
 from trio_agents import (
     Agent,
     Allow,

@@ -3,9 +3,9 @@
 import pytest
 import trio
 
-from tests.durable.world import die_during
 from tests.support.bank import Bank, charging
 from tests.support.trips import statuses
+from tests.support.world import die_during
 from trio_agents import (
     Agent,
     Calls,

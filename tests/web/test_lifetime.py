@@ -14,10 +14,10 @@ import trio
 from tests.asyncio_bridge import support as bridge
 from tests.asyncio_bridge.support import Seats, in_asyncio
 from tests.asyncio_bridge.test_durable import leave_a_dead_call
-from tests.durable.world import World, booking, by_round, die_during
 from tests.support.parking import parking_agent
 from tests.support.postgres import free_port
 from tests.support.trips import Ledger
+from tests.support.world import World, booking, by_round, die_during
 from tests.web.support import BOOK, FOREVER, PATHS, ROOT, Client, Trips, served, tools_in, until
 from trio_agents import Agent, UsageError
 from trio_agents.asyncio import AsyncioAgent, enter_in_trio

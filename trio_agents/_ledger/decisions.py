@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from attrs import evolve
+from msgspec.structs import replace
 
 from .._vocabulary.errors import UsageError
 from .entries import RunEntry
@@ -36,7 +36,7 @@ def decide(ledger: Ledger, state: str, decision: Decided | Mapping[str, Decided]
                 if state != "parked":
                     raise UsageError(f"call {id!r} is {state}, not parked")
                 raise UsageError(f"no tool call {tool_call!r} awaits approval: {[*by_id]} do")
-    return [evolve(it, key=run.key) for run, it in chosen]
+    return [replace(it, key=run.key) for run, it in chosen]
 
 
 def _suits(decision: Decided, run: RunEntry) -> bool:

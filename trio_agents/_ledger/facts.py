@@ -8,7 +8,7 @@ inside a call but in no tool, such as one in a transaction, is under round 0: `(
 import time
 from typing import Any, Literal, TypeAlias, final
 
-from attrs import field, frozen
+from msgspec import Struct, field
 
 from .._vocabulary.messages import (
     AssistantMessage,
@@ -27,17 +27,19 @@ Lender: TypeAlias = Literal["none", "agent", "outer", "call"]
 Data: TypeAlias = dict[str, Any]
 
 
-@frozen
-class Fact:
+# Structs, as a call makes dozens, and every program imports them all.
+class _Timed(Struct, frozen=True, kw_only=True):
+    at: float = field(default_factory=time.time)
+
+
+class Fact(_Timed, frozen=True):
     key: Key
-    at: float = field(factory=time.time, kw_only=True, eq=False)
 
 
 # Of a call.
 
 
-@frozen
-class Began(Fact):
+class Began(Fact, frozen=True):
     """`token` is random, and is the id of the call's turn. Its idempotency keys begin with `keys`.
 
     `store` numbers the agent's store among those of this tree, and `lasting` tells whether what
@@ -57,23 +59,21 @@ class Began(Fact):
     attempt: int = 1
     fingerprint: str = ""
     history: int = 0
-    metadata: Data = field(factory=dict)
+    metadata: Data = field(default_factory=dict)
     dependencies: Lender = "none"
-    options: Data = field(factory=dict)
+    options: Data = field(default_factory=dict)
     complete: bool = False
     background: bool = False
     attached: bool = False
 
 
-@frozen
-class JournaledIn(Fact):
+class JournaledIn(Fact, frozen=True):
     """These facts are kept in the persistent store with this number."""
 
     store: int
 
 
-@frozen
-class StillStands(Fact):
+class StillStands(Fact, frozen=True):
     """An earlier attempt at this `call_id` ran a tool that nothing could undo."""
 
     call: ToolCall
@@ -82,15 +82,13 @@ class StillStands(Fact):
 
 
 @final
-@frozen
-class Prompted(Fact):
+class Prompted(Fact, frozen=True):
     """The user's message has passed the checks. With none, the call goes on from its history."""
 
     message: UserMessage | None
 
 
-@frozen
-class Reopened(Fact):
+class Reopened(Fact, frozen=True):
     """The call answers again the stored turn `turn`, which but for its answer is `messages`."""
 
     turn: str
@@ -98,51 +96,44 @@ class Reopened(Fact):
     details: Data
 
 
-@frozen
-class Retrieved(Fact):
+class Retrieved(Fact, frozen=True):
     """`message`, if there is one, goes to the model in the place of the user's."""
 
     sources: tuple[Content, ...]
     message: UserMessage | None = None
 
 
-@frozen
-class Summarised(Fact):
+class Summarised(Fact, frozen=True):
     """A window has put `text` in the place of the conversation up to and with the turn `turn`."""
 
     turn: str
     text: str
 
 
-@frozen
-class Overflowed(Fact):
+class Overflowed(Fact, frozen=True):
     """The model's context holds no more than this many tokens, by our estimate."""
 
     tokens: int
 
 
-@frozen
-class Steered(Fact):
+class Steered(Fact, frozen=True):
     """A further message waits for the next request."""
 
     message: UserMessage
     id: str = ""
 
 
-@frozen
-class HandedOff(Fact):
+class HandedOff(Fact, frozen=True):
     agent: str
 
 
-@frozen
-class Spent(Fact):
+class Spent(Fact, frozen=True):
     """The total so far, with that of the calls inside."""
 
     usage: Usage
 
 
-@frozen
-class Answered(Fact):
+class Answered(Fact, frozen=True):
     """The work is done. The output is the result of the tool run `run`, or else is in the text."""
 
     finish_reason: FinishReason
@@ -150,8 +141,7 @@ class Answered(Fact):
 
 
 @final
-@frozen
-class Stopped(Fact):
+class Stopped(Fact, frozen=True):
     """A call or a tool run is given up, so all that it did is to be undone."""
 
     reason: Literal["cancelled", "failed", "crashed", "expired", "rewound"] = "cancelled"
@@ -159,71 +149,62 @@ class Stopped(Fact):
 
 
 @final
-@frozen
-class Parked(Fact):
+class Parked(Fact, frozen=True):
     """It is undone at `until`. From `retry_at`, any worker may go on with it by itself.
 
-    `in_memory` is what a store of live values keeps for the runtime meanwhile.
+    `in_memory` is what a store of live values keeps for the runtime meanwhile. No other keeps it.
     """
 
     until: float
     retry_at: float | None = None
     error: Failure | None = None
-    in_memory: Any = field(default=None, metadata={"stored": False})
+    in_memory: object = None
 
 
-@frozen
-class Resumed(Fact):
+class Resumed(Fact, frozen=True):
     """A worker has taken the call over, to go on with it."""
 
 
 @final
-@frozen
-class Committed(Fact):
+class Committed(Fact, frozen=True):
     """`error` is the one that the call raised although it was kept."""
 
     error: Failure | None = None
 
 
-@frozen
-class TurnStored(Fact):
+class TurnStored(Fact, frozen=True):
     """The call's turn is in its conversation, for now or for good."""
 
     final: bool
 
 
-@frozen
-class Rewinding(Fact):
+class Rewinding(Fact, frozen=True):
     """The calls inside this one are committed ones, taken back with these turns."""
 
     turns: tuple[str, ...]
     note: UserMessage | None = None
 
 
-@frozen
-class CameLate(Fact):
+class CameLate(Fact, frozen=True):
     """These facts are results that a worker got after it had lost the call `call_id`."""
 
     call_id: str
 
 
-@frozen
-class Inside(Fact):
+class Inside(Fact, frozen=True):
     """This id belongs to a call inside the call `call_id`, whose record has its facts."""
 
     call_id: str
     token: str
 
 
-@frozen
-class Resolved(Fact):
+class Resolved(Fact, frozen=True):
     """Someone has settled by hand what was left."""
 
     by: str | None = None
 
 
-@frozen
-class Intervened(Fact):
+class Intervened(Fact, frozen=True):
     """Someone has asked for this to be done with the call."""
 
     action: Literal["retry", "abandon", "stop"]
@@ -233,21 +214,18 @@ class Intervened(Fact):
 # Of a round.
 
 
-@frozen
-class Asked(Fact):
+class Asked(Fact, frozen=True):
     """The model is asked. If it had been before, what it had said in this round is dropped."""
 
 
-@frozen
-class Responding(Fact):
+class Responding(Fact, frozen=True):
     """The response so far, from its part `start` on, without tool calls or half-made thinking."""
 
     start: int
     message: AssistantMessage
 
 
-@frozen
-class Responded(Fact):
+class Responded(Fact, frozen=True):
     """The whole response, without any text that is held back. It replaces an earlier one."""
 
     message: AssistantMessage
@@ -256,15 +234,13 @@ class Responded(Fact):
     withheld: tuple[str, ...] = ()
 
 
-@frozen
-class Delivered(Fact):
+class Delivered(Fact, frozen=True):
     """How many characters of the round's text the reader has had."""
 
     characters: int
 
 
-@frozen
-class RoundEnded(Fact):
+class RoundEnded(Fact, frozen=True):
     """An answer that is `rejected` is asked for again, and is no part of a committed turn."""
 
     rejected: bool = False
@@ -273,16 +249,14 @@ class RoundEnded(Fact):
 # Of a tool run.
 
 
-@frozen
-class ToolRequested(Fact):
+class ToolRequested(Fact, frozen=True):
     """A tool call is whole, while the response is not."""
 
     call: ToolCall
 
 
 @final
-@frozen
-class Waiting(Fact):
+class Waiting(Fact, frozen=True):
     """`call` waits for approval, or for its result if it is `external`."""
 
     call: ToolCall
@@ -293,8 +267,7 @@ class Waiting(Fact):
 
 
 @final
-@frozen
-class Decided(Fact):
+class Decided(Fact, frozen=True):
     verdict: Literal["allow", "edit", "deny", "answer"]
     arguments: Data | None = None
     reason: str = ""
@@ -303,8 +276,7 @@ class Decided(Fact):
 
 
 @final
-@frozen
-class ToolStarted(Fact):
+class ToolStarted(Fact, frozen=True):
     """The intent, which is durable before the tool starts. `call` is given if it was changed.
 
     `compensator` and `commit_action` are qualified names. A tool that `delegates` is an agent.
@@ -322,8 +294,7 @@ class ToolStarted(Fact):
     delegates: bool = False
 
 
-@frozen
-class Remembered(Fact):
+class Remembered(Fact, frozen=True):
     value: Value
 
 
@@ -333,8 +304,7 @@ ToolOutcome: TypeAlias = Literal[
 
 
 @final
-@frozen
-class ToolEnded(Fact):
+class ToolEnded(Fact, frozen=True):
     """An `abandoned` tool's thread still ran. A `suspended` one has a call inside that parked."""
 
     outcome: ToolOutcome
@@ -342,22 +312,19 @@ class ToolEnded(Fact):
     error: Failure | None = None
 
 
-@frozen
-class ToolAnswered(Fact):
+class ToolAnswered(Fact, frozen=True):
     """What the model is told, and the error that it is told of."""
 
     message: ToolResultMessage
     error: Failure | None = None
 
 
-@frozen
-class LeftStanding(Fact):
+class LeftStanding(Fact, frozen=True):
     """A rewind cannot take this back, and is not to try."""
 
 
 @final
-@frozen
-class UndoEnded(Fact):
+class UndoEnded(Fact, frozen=True):
     """With an error, the compensator raised it, or could not be `started`."""
 
     error: Failure | None = None
@@ -365,8 +332,7 @@ class UndoEnded(Fact):
 
 
 @final
-@frozen
-class ActionEnded(Fact):
+class ActionEnded(Fact, frozen=True):
     """The same, for a commit action."""
 
     error: Failure | None = None

@@ -13,7 +13,7 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, get_args
 
-from attrs import evolve
+from msgspec.structs import replace
 
 from .._vocabulary.errors import FormatError
 from .._vocabulary.json import loads
@@ -59,7 +59,7 @@ def convert(row: CallRow, steps: Sequence[str]) -> Ledger:
             for key, fields in loads(step).items():
                 entries.setdefault(key, {}).update(fields)
         found = _Journal(row, entries).facts() if entries else _without_journal(row)
-        return Ledger.replay([evolve(fact, at=row.updated) for fact in found])
+        return Ledger.replay([replace(fact, at=row.updated) for fact in found])
     except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise FormatError(f"the journal of call {row.id!r} is damaged: {error!r}") from error
 
@@ -193,7 +193,7 @@ class _Journal:
         record = CallRow(*entry["record"]) if "record" in entry else None
         began = _began(record or self._row._replace(id=entry["id"]), key)
         is_lost = entry["conversation"] is not None and not entry["stores_turn"]
-        yield evolve(
+        yield replace(
             began,
             agent=entry["name"],
             parent_id=entry["parent_id"],

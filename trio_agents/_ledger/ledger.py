@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Self
 
-from attrs import evolve
+from msgspec.structs import replace
 
 from . import facts
 from .entries import CallEntry, EffectState, RoundEntry, RunEntry
@@ -121,7 +121,7 @@ class Ledger:
             for size in range(0, len(fact.key) + 1, 3):
                 by_call[fact.key[:size]].append(fact)
         return [
-            evolve(fact, key=new_key + fact.key[len(call) :]) if call != new_key else fact
+            replace(fact, key=new_key + fact.key[len(call) :]) if call != new_key else fact
             for fact in by_call[call]
             if type(fact) not in _OF_THE_RECORD
         ]

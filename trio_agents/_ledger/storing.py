@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
 from attrs import fields, has, resolve_types
+from msgspec import structs
 
 from .._vocabulary.errors import FormatError
 from .._vocabulary.json import dumps, loads
@@ -63,9 +64,13 @@ def _tool_call() -> Converter:
     )
 
 
-def _record(kind: type) -> Converter:
+def _record(kind: Any) -> Converter:
     """A field that has its default is left out, so that a later release can add one."""
-    stored = [it for it in fields(resolve_types(kind)) if it.metadata.get("stored", True)]
+    stored: Sequence[Any] = (
+        structs.fields(kind)
+        if issubclass(kind, Fact)
+        else [it for it in fields(resolve_types(kind)) if it.metadata.get("stored", True)]
+    )
     converters = {it.name: converter_for(it.type) for it in stored}
     plan = [(it.name, it.default, converters[it.name].dump) for it in stored]
 
@@ -107,7 +112,7 @@ def _make_converter(kind: Any) -> Converter:
         return _tool_call()
     if kind is not Any and issubclass(kind, Value):
         return Converter(kind.stored, kind.from_stored)
-    if has(kind):
+    if has(kind) or (kind is not Any and issubclass(kind, Fact)):
         return _record(kind)
     return Converter(_as_json if kind is Any else lambda _: None, lambda it: it)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import trio
 from attrs import evolve
+from msgspec.structs import replace
 
 from .._ledger import details, facts, history
 from .._ledger.entries import CallEntry
@@ -112,7 +113,7 @@ def _begin_afresh(
     if claimed:
         log.journals[0].token, log.journals[0].tried = log.lease.token, True
     for fact in _still_standing(earlier) if earlier else ():
-        log.add(fact := evolve(fact, key=entry.key))
+        log.add(fact := replace(fact, key=entry.key))
         if all(it.idempotency_key != fact.idempotency_key for it in log.spare_keys):
             log.spare_keys.append(fact)
 
@@ -384,8 +385,8 @@ async def _hold_id(
             call.entry.began,
             next((it for it in call.log.journals if it.store is store), call.log.journals[0]),
         )
-        pointer = [evolve(began, key=()), facts.Inside((), outer.id, began.token)]
-        pointer += [evolve(fact, key=()) for fact in call.entry.earlier]
+        pointer = [replace(began, key=()), facts.Inside((), outer.id, began.token)]
+        pointer += [replace(fact, key=()) for fact in call.entry.earlier]
         record = StoredCall(evolve(header, token=held.lease.token), as_stored(store, pointer))
         await held.write(store, Change(call=record, then="release"), None)
     except BaseException:

@@ -312,19 +312,21 @@ class Control(Generic[T]):
     async def step(self, task: Callable[[], Awaitable[R]], name: str) -> R:
         """Run a round or a retrieval as a child task, and wait for it."""
         self.check_working()
-        done, results = trio.Event(), []
-
-        @enable_ki_protection
-        async def child() -> None:
-            try:
-                results.append(await task())
-                done.set()
-            except BaseException as error:
-                self.fail(error)  # That cancels the wait.
-
-        self.nursery.start_soon(child, name=name)
+        done = trio.Event()
+        results: list[R] = []
+        self.nursery.start_soon(self._step, task, results, done, name=name)
         await done.wait()
         return results[0]
+
+    @enable_ki_protection
+    async def _step(
+        self, task: Callable[[], Awaitable[R]], results: list[R], done: trio.Event
+    ) -> None:
+        try:
+            results.append(await task())
+            done.set()
+        except BaseException as error:
+            self.fail(error)  # That cancels the wait.
 
     def check_working(self) -> None:
         if self.state is State.PARKING:

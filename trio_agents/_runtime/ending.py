@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import trio
 from attrs import evolve
+from msgspec.structs import replace
 
 from .._ledger import details, facts, history
 from .._ledger.entries import CallEntry
@@ -68,7 +69,7 @@ async def park(log: Log, parked: facts.Parked) -> None:
     *others, journal = log.journals
     if not journal.store.persistent:
         in_memory = dict(log.stores), others, log.lease_of(others[0]) if others else None
-        parked = evolve(parked, in_memory=in_memory)
+        parked = replace(parked, in_memory=in_memory)
     if others:
         await log.flush()
     log.add(parked)
@@ -282,7 +283,7 @@ def _turns(
         else:
             drop += [(began.conversation, id)] if call.turn_stored else []
             append += [(began.conversation, turn)] if turn.messages else []
-            if turn.messages and call.turn_stored != facts.TurnStored(call.key, is_final):
+            if turn.messages and not (call.turn_stored and call.turn_stored.final == is_final):
                 stored.append(facts.TurnStored(call.key, is_final))
         if committed and not call.dropped and ledger.has_acted:
             others += _rewind_record(log, store, call, committed)

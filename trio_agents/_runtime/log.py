@@ -1,7 +1,7 @@
 """What a tree of live calls shares: its ledger, and the journals that make that durable."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import trio
 
@@ -120,7 +120,7 @@ class Log:
         number = ledger.journaled.store if store.persistent and ledger.journaled else 0
         self.stores = {**self.stores, number: store}
         if ledger.parked is not None and ledger.parked.in_memory is not None:
-            self.stores, others, self._kept_lease = ledger.parked.in_memory
+            self.stores, others, self._kept_lease = cast(Any, ledger.parked.in_memory)
             self.journals[:0] = others
             for other in others:
                 other.tried = True

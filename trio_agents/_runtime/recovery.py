@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import trio
 from attrs import evolve, field, frozen
+from msgspec.structs import replace
 
 from .._ledger import facts
 from .._ledger.facts import Fact, Key
@@ -285,7 +286,7 @@ class Recovery:
             return False
         twins = [(run, late.twin_of(run, call.ledger)) for run in ledger.to_undo()]
         news = [
-            evolve(fact, key=twin.key)
+            replace(fact, key=twin.key)
             for run, twin in twins
             if twin and twin.effect == "in_doubt" and run.ended and run.returned
             for fact in [run.ended]

@@ -11,6 +11,7 @@ from typing import Any
 
 import trio
 from attrs import evolve
+from msgspec.structs import replace
 
 from .._ledger import details, facts, history
 from .._ledger.entries import CallEntry, RunEntry
@@ -163,7 +164,7 @@ def _adopted(found: Found, position: int) -> Iterator[Fact]:
     home = ledger.root.began.store
     for fact in ledger.facts_within((), key):
         if type(fact) is facts.Began:
-            yield evolve(fact, store=0 if fact.store == home else None)
+            yield replace(fact, store=0 if fact.store == home else None)
         elif type(fact) is not facts.TurnStored:
             yield fact
     for run in details.standing(ledger.root):
@@ -190,7 +191,7 @@ async def _begin(
                 _require_code(run, binding)
             bindings[0, 0, position, *key] = binding
     began = facts.Began((), call.invocation.id, call.invocation.id[:24], agent=plan.name, store=0)
-    ledger = Ledger.replay([evolve(began, conversation=call.invocation.conversation)])
+    ledger = Ledger.replay([replace(began, conversation=call.invocation.conversation)])
     # By time, as other turns may have acted while one was parked.
     adopted = [_adopted(found, position) for position, found in enumerate(undoable)]
     for fact in heapq.merge(*adopted, key=lambda fact: fact.at):

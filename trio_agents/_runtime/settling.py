@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import trio
 from attrs import evolve, frozen
+from msgspec.structs import replace
 
 from .._ledger import facts
 from .._ledger.entries import RunEntry
@@ -172,7 +173,7 @@ class Settler:
             if interrupt := interrupt_in(error):
                 self.on_interrupt(interrupt)
         # A failure that each recovery meets again is recorded once.
-        if ended != run.attempt or self.insist:
+        if self.insist or not (run.attempt and replace(ended, at=run.attempt.at) == run.attempt):
             self.log.add(ended)
             with suppress(Exception):  # It goes with the next write instead.
                 await self.log.flush()

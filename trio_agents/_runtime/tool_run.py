@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 import trio
 from attrs import evolve
+from msgspec.structs import replace
 from trio.lowlevel import checkpoint_if_cancelled, disable_ki_protection
 
 from .._ledger import facts
@@ -161,7 +162,7 @@ class ToolRun:
                 logger.error(
                     "an edit does not fit, so the tool waits for approval again: %s", error
                 )
-                self._log.add(evolve(entry.waiting, at=time.time()))
+                self._log.add(replace(entry.waiting, at=time.time()))
                 raise PutOff from None
         if not tool.external:
             return await self._execute(tool, request, arguments)
@@ -196,7 +197,7 @@ class ToolRun:
         return facts.ToolStarted(
             self._entry.key,
             key,
-            None if request == self._entry.request else request,
+            None if request is self._entry.request or request == self._entry.request else request,
             self._plan.name,
             self._lender,
             arguments,

@@ -9,9 +9,9 @@ import trio
 from pytest import raises
 
 import trio_agents as ta
-from tests.durable.world import Place, by_round, die_during
 from tests.support.parking import parking_agent
 from tests.support.postgres import shared_server
+from tests.support.world import Place, by_round, die_during
 from trio_agents import Agent, UserMessage
 from trio_agents.stores import Lease, MemoryStore, SQLiteStore
 from trio_agents.testing import Pause, tool_call

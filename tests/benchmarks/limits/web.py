@@ -7,7 +7,7 @@ import trio
 from pytest import raises
 
 import trio_agents as ta
-from tests.durable.world import die_during
+from tests.support.world import die_during
 from tests.web.support import body_for, served
 from trio_agents.testing import Pause, tool_call
 from trio_agents.web import AgentApp, ask_browser, operators

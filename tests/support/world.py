@@ -220,7 +220,7 @@ class Crasher:
     """Runs `_live_until` in real processes. They are forked from one, to save the imports."""
 
     def __init__(self):
-        command = [sys.executable, "-m", "tests.durable.world"]
+        command = [sys.executable, "-m", "tests.support.world"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(command, cwd=ROOT, text=True, **pipes)
 
