@@ -72,7 +72,7 @@ async def test_an_unsettled_call_is_logged_once_with_its_reason(file, caplog):
         await agent.run("go", conversation="c")
         await agent.recover()
     [message] = caplog.messages
-    assert "book is standing the recovering agent has no tool book" in message
+    assert "book is standing: the recovering agent has no tool book" in message
 
 
 async def test_a_doubt_with_no_compensator_here_names_what_is_missing(file):

@@ -281,6 +281,8 @@ async def test_a_file_of_an_earlier_release_opens_and_its_calls_go_on(file, worl
         return False
 
     shutil.copy(OLD / "format-1.sqlite", file.address)
+    moved = "replace(entries, 'tests.durable.world', 'tests.support.world')"  # Its compensator's.
+    file.sql(f"UPDATE trio_agents_steps SET entries = {moved}")
     prompt = ["go", Image(b"\x89PNG", "image/png")]
     async with file.store() as store:
         model = by_round([booking("a"), booking("b")], "Done.", "Done.")

@@ -236,7 +236,7 @@ class Crasher:
 
 
 def _serve():
-    from tests.durable import world
+    from tests.support import world
 
     for line in sys.stdin:
         job = json.loads(line)
