@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager, suppress
 import httpx
 import pytest
 import trio
+from attrs import evolve
 
 from tests.support.postgres import free_port
 from tests.support.trips import Ledger
@@ -29,9 +30,11 @@ from tests.web.support import (
     until,
 )
 from trio_agents import Agent, Calls, ToolContext, tool
+from trio_agents.events import FinalResponse, PartialResponse
 from trio_agents.stores import SQLiteStore
 from trio_agents.testing import ScriptedModel, tool_call
 from trio_agents.web import User, ask_browser
+from trio_agents.web._transcript import Transcript
 
 
 @asynccontextmanager
@@ -64,6 +67,15 @@ async def test_any_call_is_followed_and_stopped_through_another_worker(tmp_path,
         assert (await other.get("/ai-sdk/c/stream")).status_code == 204
     assert len(asides(seen, "tool-undone")) == 1 and seen[-1] == {"type": "abort"}
     assert asides(seen, "stopped")[0]["reason"] == "user"
+
+
+@pytest.mark.parametrize("posted", ["", "All ", "An earlier try", "All done."])
+async def test_an_answer_is_whole_although_its_last_events_were_never_posted(posted):
+    result = await Agent(ScriptedModel("All done.")).run("go")
+    transcript = Transcript("call")
+    transcript.take(PartialResponse(posted))
+    transcript.take(FinalResponse(evolve(result, replayed=True)))
+    assert [it.text for it in transcript.parts if hasattr(it, "text")] == ["All done."]
 
 
 async def test_a_follower_that_leaves_stops_nothing(tmp_path):

@@ -197,11 +197,24 @@ class Transcript:
             case events.FinalResponse(result):
                 self.result = result
                 if result.messages and isinstance(last := result.messages[-1], AssistantMessage):
+                    if result.replayed:
+                        self._finish_with(last)
                     self.cite(last)
             case _:
                 self._take_of_tool(event, None)
         if self._model_is_done and not self._unanswered:
             self.next_round()
+
+    def _finish_with(self, answer: AssistantMessage) -> None:
+        """A result that comes from the record may be ahead of the events that a worker posts."""
+        if any(it.round == self.round for it in self.tools) and not answer.tool_calls:
+            self.next_round()
+        words = [it for it in self.parts if isinstance(it, Words) and it.round == self.round]
+        shown = "".join([it.text for it in words if it.kind == "text"])
+        if not answer.text.startswith(shown):
+            self._restart()
+            shown = ""
+        self.write("text", answer.text[len(shown) :])
 
     def _take_of_tool(self, event: object, parent: Tool | None) -> None:
         match event:
