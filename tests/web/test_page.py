@@ -369,6 +369,7 @@ def test_a_token_and_a_server_that_forgets(browser, tmp_path):
         process.kill()
         expect(chat.alerts.get_by_text("connection to the server is lost")).to_be_in_viewport()
         with Trips(tmp_path).serve(url.rpartition(":")[2], token=TOKEN):
+            chat.page.evaluate("dispatchEvent(new Event('online'))")  # It cuts the backoff short.
             expect(chat.alerts).to_contain_text("no record of your last message")
             expect(chat.box).to_have_value("hold b")
 
