@@ -521,3 +521,16 @@ async def test_two_reasons_to_resume_do_not_ask_the_approver_twice(bank, autojum
                 nursery.start_soon(handle.decide, {})
         await trio.sleep(10)
     assert len(asked) == 1
+
+
+async def test_a_reader_elsewhere_gets_the_events_that_are_posted_after_the_commit():
+    class Slow(MemoryStore):
+        async def post(self, posts, /):
+            await trio.sleep(0.2)
+            await super().post(posts)
+
+    agent = Agent(ScriptedModel(["All ", "done."]), store=Slow())
+    async with agent.background() as first, agent.background() as second:
+        handle = await second.attach((await first.start("Go")).id)
+        await trio.sleep(0.02)
+        assert text_of(await read(handle)) == "All done."

@@ -159,3 +159,13 @@ async def test_a_turn_stores_only_the_passages_that_it_found_or_cited():
     turns = (await agent.store.history("c")).turns
     stored = [re.findall(r"On topic (\d)", str(turn.details)) for turn in turns]
     assert stored == [["0"], ["1"], ["2"], ["3"], ["1"]]
+
+
+@pytest.mark.parametrize("retrieval", [None, Retrieval([about])])
+async def test_an_answer_that_is_asked_for_again_has_the_same_sources(retrieval):
+    model = ScriptedModel(tool_call("search", query="refunds"), "Yes.", "Indeed.")
+    agent = Agent(model, tools=[retrieval_tool(about)], retrieval=retrieval)
+    first = await agent.run("Returns?", conversation="c")
+    async with agent.regenerate("c") as events:
+        [event async for event in events]
+    assert texts(events.result.sources) == texts(first.sources) != []

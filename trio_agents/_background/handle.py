@@ -196,7 +196,7 @@ class CallHandle(Generic[T]):
             self._look_at = time.monotonic() + _SILENT_SECONDS
             found = await self._load()
             if (end := await self._end_of(found)) is not None:
-                await worker.catch_up([self.id])
+                await self._take_last_events(feed, found)
                 return end
             if worker.is_closing:
                 raise errors.CallParkedError(self.id, (), found.header.expires)
@@ -206,6 +206,15 @@ class CallHandle(Generic[T]):
             if silence.cancelled_caught:
                 self._look_at = 0
         return None
+
+    async def _take_last_events(self, feed: Feed, found: Found) -> None:
+        """A runner posts them just after the record has the call's end, unless it dies."""
+        await self._worker.catch_up([self.id])
+        root = found.ledger.calls.get(())
+        if root is not None and (root.began.background or root.began.attached):
+            with trio.move_on_after(max(found.header.updated + _SILENT_SECONDS - time.time(), 0)):
+                while not feed.is_between_lives:
+                    await feed.wait()
 
     async def _log_of(self, found: Found) -> Log:
         """For reading only."""

@@ -22,7 +22,7 @@ from .._vocabulary.messages import ToolCall, ToolResultMessage
 from .._vocabulary.passages import passages_in
 from .._vocabulary.results import NO_PASSAGE, Content, ToolExecution
 from .entries import CallEntry, RunEntry
-from .history import true_result
+from .history import opening, true_result
 from .values import Failure
 
 
@@ -80,7 +80,7 @@ def _own_sources(call: CallEntry) -> list[Content]:
     """Earlier turns' passages are left out unless it cites them, or each turn would store all."""
     if call.augmented is not None:
         return list(call.sources)
-    found = passages_in([run.message for run in call.own_runs() if run.message])
+    found = passages_in([*opening(call), *[it.message for it in call.own_runs() if it.message]])
     said = "\n".join([round.message().text for round in call.rounds])
     own = {n for n, it in enumerate(found, 1) if it != NO_PASSAGE}
     own.update(cited_numbers(said, len(call.sources)))

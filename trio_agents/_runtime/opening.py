@@ -13,7 +13,7 @@ from .._tools.tool import Tool
 from .._tools.toolbox import Toolbox
 from .._vocabulary import errors
 from .._vocabulary.events import RetrievedContents
-from .._vocabulary.messages import AssistantMessage, Message, UserMessage
+from .._vocabulary.messages import AssistantMessage, Message, ToolResultMessage, UserMessage
 from .._vocabulary.results import Invocation
 from ..guardrails import GuardrailContext
 from ..stores._protocol import History, Turn
@@ -148,7 +148,9 @@ async def _retrieve(call: Call[Any], entry: CallEntry, plan: Plan, prompting: Pr
     if (augmented := entry.augmented) is None:
         if plan.retrieval is None or type(message) is not UserMessage:
             return
-        augment = partial(plan.retrieval.augment, message, prompting.history(), call.invocation)
+        # A turn that is answered again has results, whose passages keep their numbers.
+        past = [*prompting.history(), *[it for it in rest if type(it) is ToolResultMessage]]
+        augment = partial(plan.retrieval.augment, message, past, call.invocation)
         augmented, sources = await call.step(augment, "retrieval")
         call.observer.sources = tuple(sources)
         await call.emit(RetrievedContents(call.observer.sources))

@@ -157,7 +157,7 @@ class Observer:
                 logger.exception("listener %s failed", getattr(hook, "__qualname__", name))
 
     def requested(self, model: object, request: ChatRequest) -> None:
-        if request.tools and not self.sources:  # The answer may cite what earlier turns found.
+        if not self.sources:  # The answer may cite what earlier turns found.
             self.sources = passages_in(request.messages)
         if self.hooks:
             self.notify("on_request", request)
