@@ -70,7 +70,8 @@ def turn_details(call: CallEntry, ended: str, error: Failure | None, *, settled:
         "agent": call.agent if call.agent != call.began.agent else None,
         "stands": [it.request.id for it in standing(call) if not (settled and it.is_unsettled)],
         "inner": inner,
-        "sources": {id: [*map(_source, it)] for id, it in sources.items()},
+        "sources": details.get("sources", {})
+        | {id: [*map(_source, it)] for id, it in sources.items()},
         "summary": call.summary and [call.summary.turn, call.summary.text],
     }
     return details | {key: value for key, value in found.items() if value}
