@@ -2,7 +2,9 @@ site_name: trio_agents
 theme:
   name: material
   font: false
-exclude_docs: examples/
+exclude_docs: |
+  examples/support_desk/
+  __pycache__
 validation:
   omitted_files: warn
   unrecognized_links: warn

@@ -87,6 +87,7 @@ class Cluster:
     def __init__(self, program, connect, faults, nursery):
         self.program, self.connect, self._faults, self.nursery = program, connect, faults, nursery
         self.bank, self.moments, self.suffered = Bank(program.flaky), [], set()
+        self._others_threads = set(running_keys)
         self.workers = [Worker(self), Worker(self)]
         self.all_workers = list(self.workers)
 
@@ -108,7 +109,7 @@ class Cluster:
 
     async def heal(self):
         """Wait for every link, and for any thread that has overrun its grace."""
-        while running_keys:  # noqa: ASYNC110
+        while running_keys - self._others_threads:  # noqa: ASYNC110
             await trio.sleep(GRACE / 5)
         for worker in self.workers:
             await worker.link.come_back()

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextvars import copy_context
+from functools import partial
 from typing import Any
 
 import trio
@@ -50,12 +51,18 @@ class Thread:
         running_keys.discard(self._key)
         self._limiter.release_on_behalf_of(borrower)
 
+    def _in_thread(self, function: Callable[[], Any]) -> list[Any]:
+        """In a list, because a plain function may give a coroutine, as a lambda does."""
+        try:
+            return [self._context.run(in_next_lane, function)]
+        finally:
+            running_keys.discard(self._key)  # Its Trio run may be over, and hear of nothing.
+
     async def run(self, function: Callable[[], Any], name: str) -> Any:
         """Cancelling abandons the thread, which keeps its place in the limiter until it ends."""
         try:
-            # In a list, because a plain function may give a coroutine, as a lambda does.
             [result] = await trio.to_thread.run_sync(
-                lambda: [self._context.run(in_next_lane, function)],
+                partial(self._in_thread, function),
                 thread_name=name,
                 abandon_on_cancel=True,
                 limiter=self,  # type: ignore[arg-type]

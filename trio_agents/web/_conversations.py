@@ -131,6 +131,8 @@ class Conversations:
             record = await self.records.get(transcript.call)
             if record is not None and record.timeline:
                 adopt(transcript, record)
+                if turn.details.get("open") and record.state == "committed":
+                    transcript.status = RUNNING  # It has ended since this turn was read.
         return transcript
 
     async def _without_turns(self, headers: list[CallHeader], history: History) -> list[Transcript]:
