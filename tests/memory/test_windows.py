@@ -252,3 +252,12 @@ async def test_a_summary_that_covers_a_parked_turn_does_not_outlast_its_wait(ban
     await agent.abandon("id")
     await agent.run("And now?", conversation="c")
     assert "It waits" not in str(model.requests[-1].messages)
+
+
+@pytest.mark.parametrize("size", [20, 24, 50])
+async def test_a_window_of_messages_does_not_drop_in_two_turns_running(size):
+    agent = Agent(model := ScriptedModel("Yes.", repeat=True), window=MessageWindow(size))
+    for number in range(80):
+        await agent.run(str(number), conversation="c")
+    starts = [request.messages[0].text for request in model.requests]
+    assert min(starts.count(it) for it in starts if it != starts[-1]) >= size // 6

@@ -48,6 +48,8 @@ def fit_turn(turn: Sequence[Message], room: int, cost: Cost) -> Sequence[Message
 class _Window:
     def __init__(self, size: int, cost: Cost, exact: bool) -> None:
         self._size, self._cost, self._exact = size, cost, exact
+        # In a smaller window, a stride would be hardly more than one turn.
+        self._stride = size * 9 // 20 if cost is one_each and size >= 20 else 0
 
     def turns_wanted(self, read: Sequence[Any] | None) -> int | None:
         """How many turns to read from the store first, and then whether those are too few."""
@@ -74,7 +76,8 @@ class _Window:
         """A start that stays where it is for many turns, so that the provider's cache serves.
 
         Of the places that keep at least half the window, it takes the one whose number in the
-        whole conversation is divisible by the highest power of two. Any worker finds the same.
+        whole conversation is a multiple of the stride, which is just under half a window of
+        messages, or else of the highest power of two. Any worker finds the same.
         """
         past, spare = given.past, left - sum(map(self._cost, given.past[earliest:]))
         starts = [earliest]
@@ -90,8 +93,10 @@ class _Window:
             earliest - 1,
         )
         low, high = given.skipped + before, given.skipped + starts[-1]
-        unit = (max(low, 0) ^ high).bit_length() - 1
-        roundest = (high >> unit << unit) if unit > 0 else high
+        roundest = high - high % self._stride if self._stride else low
+        if roundest <= low:
+            unit = (max(low, 0) ^ high).bit_length() - 1
+            roundest = (high >> unit << unit) if unit > 0 else high
         return next(start for start in starts if given.skipped + start >= roundest)
 
 
