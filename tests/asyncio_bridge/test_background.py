@@ -105,3 +105,15 @@ async def test_an_error_in_the_block_comes_out_as_itself():
             await until(lambda: shop.charges)
             raise KeyError
     assert shop.standing == []
+
+
+@in_asyncio
+async def test_a_runner_undoes_with_tools_that_its_agent_no_longer_has(any_store):
+    shop = Shop()
+    async with any_store() as store:
+        with pytest.raises(CallParkedError):
+            await (old := shop.agent(charging(1), APPROVAL, store=store)).run("go", call_id="id")
+        new = AsyncioAgent(ScriptedModel(), name=old.name, store=store)
+        async with new.background(tools=shop.tools) as runner:
+            assert await (await runner.attach("id")).stop()
+        assert [it.state for it in (await new.abandon("id")).tools] == ["undone", "not_run"]

@@ -196,13 +196,19 @@ class AsyncioAgent(Relay, Caller[Output]):
 
     @asynccontextmanager
     async def background(
-        self, *, output: object = DEFAULT, dependencies_for: DependenciesFor | None = None
+        self,
+        *,
+        output: object = DEFAULT,
+        dependencies_for: DependenciesFor | None = None,
+        tools: ToolList[Any] = (),
     ) -> AsyncIterator[AsyncioRunner[Output]]:
         """A runner for calls that outlive their callers, as `Agent.background` gives.
 
         Leaving the block, by cancellation too, waits until its calls have been handed over.
         """
-        block = self._on_trio("background", output=output, dependencies_for=dependencies_for)()
+        block = self._on_trio(
+            "background", output=output, dependencies_for=dependencies_for, tools=tools
+        )()
         async with enter_in_trio(block) as runner:
             yield AsyncioRunner(runner, self._plan)
 
