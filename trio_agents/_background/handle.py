@@ -12,7 +12,6 @@ from attrs import define, evolve
 from .._ledger import details, facts
 from .._ledger.storing import converter_for
 from .._runtime import answers, interventions, opening, results
-from .._runtime.log import Log
 from .._runtime.lookup import Lending, Lookup
 from .._runtime.outcome import attach_outcome, outcome_of
 from .._runtime.recovery import Recovery, still_unsettled, unsettled_effects
@@ -216,13 +215,6 @@ class CallHandle(Generic[T]):
                 while not feed.is_between_lives:
                     await feed.wait()
 
-    async def _log_of(self, found: Found) -> Log:
-        """For reading only."""
-        log, lookup = Log(0), Lookup(self._worker.agent, found, Lending())
-        log.ledger = found.ledger
-        log.bindings = await lookup.bindings(Observer(Invocation(self.id), {}, None), to_run=False)
-        return log
-
     async def _end_of(self, found: Found) -> _End | None:
         worker, is_due = self._worker, found.state == "parked" and found.header.due is not None
         if found.header.live or found.state in ("resumable", "dead") or is_due:
@@ -234,11 +226,12 @@ class CallHandle(Generic[T]):
             if (after := await Recovery(agent, worker.lending).settle(found)) is None:
                 return None
             record = after
-        log, result = await self._log_of(found), None
+        lookup, result = Lookup(agent, found, Lending()), None
+        log = await lookup.log_for_reading(Observer(Invocation(self.id), {}, None))
         error = _error_of(root.stopped or root.committed or found.ledger.parked)
         cause = error
         if found.state == "committed":
-            plans = await Lookup(agent, found, Lending()).plans()
+            plans = await lookup.plans()
             last = next((it for it in plans if it.name == root.agent), agent)
             output = None if "output" in root.began.options else agent.output or last.output
             value = answers.stored_output(log, root, output)[1]

@@ -299,9 +299,8 @@ async def _stored_result(call: Call[Any], question: Question, found: Found) -> R
         if (after := await Recovery(plan, _lending(call, question)).settle(found)) is None:
             return None
         record = after
-    log, lookup = Log(0), Lookup(plan, found, Lending())
-    log.ledger, log.bindings = found.ledger, await lookup.bindings(call.observer, to_run=False)
-    root = found.ledger.root
+    lookup, root = Lookup(plan, found, Lending()), found.ledger.root
+    log = await lookup.log_for_reading(call.observer)
     if not question.has_output and plan.output is None:
         plan = next((it for it in await lookup.plans() if it.name == root.agent), plan)
     result = await _replay(call, log, root, plan.output)

@@ -17,7 +17,7 @@ from .._vocabulary import errors
 from .._vocabulary.listening import Observer, logger
 from .._vocabulary.results import Invocation
 from ..stores._protocol import DurableStore
-from .log import Binding
+from .log import Binding, Log
 from .plan import DependenciesFor, Plan, qualified_name
 from .settling import needs_dependencies, values_of
 from .stored import Found
@@ -257,6 +257,12 @@ class Lookup:
             invocation = evolve(_invocation(call, dependencies), name=started.agent)
             bound[run.key] = Binding(tool, invocation, observer)
         return bound
+
+    async def log_for_reading(self, observer: Observer) -> Log:
+        """It gives the stored call's results their types, and is never written."""
+        log = Log(0)
+        log.ledger, log.bindings = self._found.ledger, await self.bindings(observer, to_run=False)
+        return log
 
     async def stores(self) -> dict[int, DurableStore]:
         """Those of the inner calls' agents that are known here, by their numbers."""
